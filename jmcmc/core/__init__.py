@@ -1,0 +1,1 @@
+"""Targets, supports, the sampler base class, kernels and random numbers."""

@@ -1,0 +1,15 @@
+"""What jmcmc raises and warns with when a run, not an argument, is at fault."""
+
+from typing import Any
+
+
+class SamplingError(RuntimeError):
+    """The draws are known to be invalid. `result` holds what was drawn."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class SamplingWarning(UserWarning):
+    """The draws may not represent the target."""
