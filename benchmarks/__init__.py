@@ -1,0 +1,1 @@
+"""jmcmc beside its peers: run `python -m benchmarks --help`."""
