@@ -1,0 +1,192 @@
+"""Where diagnostics run: in NumPy for arrays in host memory, and in JAX otherwise.
+
+NumPy sorts many times faster than XLA does on a CPU, and has nothing to compile. The formulas are
+written once, against `backend.xp`. This file holds the few operations that the two spell apart.
+"""
+
+import functools
+from collections.abc import Callable
+from statistics import NormalDist
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array = Any  # NumPy's or JAX's
+
+
+class Host:
+    """NumPy, on blocks that stay in the processor's cache."""
+
+    xp: Any = np
+    block_values = 2**17
+
+    def sort(self, rows: Array) -> tuple[Array, Array]:
+        """Each row in order, and the permutation that `unsort` undoes."""
+        if rows.dtype == np.float32 and rows.size < 2**32:
+            # Sorting integers that hold a value above its index is thrice as fast as argsort.
+            bits = rows.view(np.int32)
+            order = (bits ^ (bits >> 31 & 0x7FFFFFFF)).astype(np.int64) << 32
+            order |= np.arange(rows.size).reshape(rows.shape)
+            order.sort()
+            order &= 0xFFFFFFFF
+        else:
+            order = np.argsort(rows) + np.arange(0, rows.size, rows.shape[-1])[:, None]
+        return rows.take(order), order
+
+    def unsort(self, ordered: Array, order: Array) -> Array:
+        rows = np.empty(ordered.size, ordered.dtype)
+        rows[order.ravel()] = ordered.ravel()
+        return rows.reshape(ordered.shape)
+
+    def normal_scores(self, starts: Array, dtype: Any) -> Array:
+        """Scores for sorted rows in which `starts` marks the first of each run of equal values."""
+        size = starts.shape[-1]
+        first = np.flatnonzero(starts)
+        length = np.diff(first, append=starts.size)
+        first -= first // size * size
+        scores = _score_table(size, dtype).take(2 * first + length - 1)
+        return scores.repeat(length).reshape(starts.shape)
+
+    def power_spectrum(self, series: Array, length: int) -> Array:
+        """The squared unitary transform of (..., chain, draw), padded, and summed over chains."""
+        # NumPy's transform is vectorised only when it is given a norm and has no padding to do.
+        padded = np.zeros((*series.shape[:-1], length), series.dtype)
+        padded[..., : series.shape[-1]] = series
+        parts = np.fft.rfft(padded, norm="ortho").view(series.dtype)
+        squares = np.einsum("...cf,...cf->...f", parts, parts)
+        return squares[..., ::2] + squares[..., 1::2]
+
+    def sum_of_squares(self, rows: Array) -> Array:
+        return np.vecdot(rows, rows)
+
+    def running_minimum(self, rows: Array) -> Array:
+        return np.minimum.accumulate(rows, axis=-1)
+
+    def rows(self, draws: Array) -> Array:
+        """(chain, draw, quantity) as floating-point (quantity, chain, draw)."""
+        dtype = np.promote_types(draws.dtype, np.float32)
+        return np.ascontiguousarray(draws.transpose(2, 0, 1), dtype)
+
+    def in_blocks(
+        self, function: Callable[[Array], Any], array: Array, axis: int, width: int = 0
+    ) -> Any:
+        """Apply `function` to slices along `axis`, and join its results along their first axis.
+
+        The slices are `width` wide, or by default hold about `block_values` values.
+        """
+        width = width or _block_width(array, axis, self.block_values)
+        blocks = np.split(array, range(width, array.shape[axis], width), axis)
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *map(function, blocks))
+
+
+class Traced:
+    """JAX, with the same methods as `Host`."""
+
+    xp: Any = jnp
+    block_values = 2**25
+
+    def sort(self, rows: Array) -> tuple[Array, Array]:
+        index = jax.lax.broadcasted_iota(jnp.int32, rows.shape, 1)
+        return jax.lax.sort_key_val(rows, index, is_stable=False)
+
+    def unsort(self, ordered: Array, order: Array) -> Array:
+        row = jnp.arange(len(order))[:, None]
+        return jnp.empty_like(ordered).at[row, order].set(ordered, unique_indices=True)
+
+    def normal_scores(self, starts: Array, dtype: Any) -> Array:
+        size = starts.shape[-1]
+        index = jnp.arange(size)
+        edges = jnp.stack([starts, jnp.roll(starts, -1, axis=-1)[:, ::-1]])
+        first, from_end = jax.lax.cummax(jnp.where(edges, index, 0), axis=2)
+        twice_rank = first + (size - 1 - from_end[:, ::-1])
+        # Counting from the nearer tail keeps float32 accurate.
+        side = twice_rank - (size - 1)
+        from_tail = (size - 1 - abs(side)).astype(dtype) / 2
+        return -jnp.sign(side) * jax.scipy.special.ndtri(_blom(from_tail, size))
+
+    def power_spectrum(self, series: Array, length: int) -> Array:
+        spectrum = jnp.fft.rfft(series, length, norm="ortho")
+        return (spectrum.real**2 + spectrum.imag**2).sum(-2)
+
+    def sum_of_squares(self, rows: Array) -> Array:
+        return (rows * rows).sum(-1)  # A dot product would be rounded to TF32 on a GPU.
+
+    def running_minimum(self, rows: Array) -> Array:
+        return jax.lax.cummin(rows, axis=rows.ndim - 1)
+
+    def rows(self, draws: Array) -> Array:
+        return draws.transpose(2, 0, 1).astype(jnp.promote_types(draws.dtype, jnp.float32))
+
+    def in_blocks(
+        self, function: Callable[[Array], Any], array: Array, axis: int, width: int = 0
+    ) -> Any:
+        size, width = array.shape[axis], width or _block_width(array, axis, self.block_values)
+        if width >= size:
+            return function(array)
+        # The last block overlaps the one before it, so that one program serves them all.
+        results = jax.lax.map(
+            lambda start: function(jax.lax.dynamic_slice_in_dim(array, start, width, axis)),
+            jnp.arange(0, size, width),
+        )
+        wanted = np.arange(size)
+        wanted[size - size % width :] += -size % width
+        return jax.tree.map(lambda blocks: jax.lax.collapse(blocks, 0, 2)[wanted], results)
+
+
+Backend = Host | Traced
+HOST, TRACED = Host(), Traced()
+
+
+def dispatch(function: Callable[..., Any], *arrays: Any) -> Any:
+    """Call `function(backend, *arrays)` with the backend that suits where the arrays are."""
+    if all(map(_on_host, jax.tree.leaves(arrays))):
+        with np.errstate(all="ignore"):
+            return function(HOST, *jax.tree.map(np.asarray, arrays))
+    return _compiled(function, *arrays)
+
+
+def as_draws(draws: Any) -> Array:
+    """`draws` as an array of real numbers with a chain axis and a draw axis."""
+    if not isinstance(draws, jax.Array):
+        traced = isinstance(draws, list | tuple) and not all(map(_on_host, jax.tree.leaves(draws)))
+        draws = jnp.asarray(draws) if traced else np.asarray(draws)
+    if not any(jnp.issubdtype(draws.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise TypeError(
+            f"draws must be one array of real numbers, but got dtype {draws.dtype}. "
+            "For a pytree of draws, use jax.tree.map."
+        )
+    if draws.ndim < 2 or 0 in draws.shape[:2]:
+        raise ValueError(
+            f"draws must have shape (chain, draw, ...) with at least one of each, but got "
+            f"{draws.shape}. For a single chain, pass draws[None]."
+        )
+    return draws
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled(function: Callable[..., Any], *arrays: Any) -> Any:
+    return function(TRACED, *arrays)
+
+
+def _on_host(array: Any) -> bool:
+    if isinstance(array, jax.core.Tracer):
+        return False
+    return not isinstance(array, jax.Array) or all(d.platform == "cpu" for d in array.devices())
+
+
+def _block_width(array: Array, axis: int, values: int) -> int:
+    return max(1, values * array.shape[axis] // max(1, array.size))
+
+
+def _blom(rank: Array, size: int) -> Array:
+    """Blom's (1958) probability for a rank counted from 0."""
+    return (rank + 5 / 8) / (size + 1 / 4)
+
+
+@functools.lru_cache(maxsize=2)
+def _score_table(size: int, dtype: Any) -> Array:
+    """The normal scores of ranks 0, 1/2, 1 .. size - 1. Importing SciPy would take longer."""
+    lower = np.fromiter(map(NormalDist().inv_cdf, _blom(np.arange(size) / 2, size)), dtype, size)
+    return np.concatenate([lower, -lower[-2::-1]])

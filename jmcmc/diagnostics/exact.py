@@ -1,0 +1,125 @@
+"""One diagnostic at a time, from every draw.
+
+Each takes draws shaped (chain, draw, ...) and returns the trailing shape. A quantity that is
+constant or not finite gives NaN. So do fewer than 4 draws a chain, except in `nested_rhat`.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jmcmc.diagnostics import moments, series
+from jmcmc.diagnostics.backend import Array, Backend, as_draws, dispatch
+
+Formula = Callable[[Backend, Array], Array]
+
+
+def rhat(draws: ArrayLike) -> Array:
+    """Rank-normalised split R-hat: the larger of its bulk and folded forms. Aim for under 1.01."""
+    return _evaluate(_each_quantity(_rhat), draws)
+
+
+def ess_bulk(draws: ArrayLike) -> Array:
+    """The effective sample size of the rank-normalised draws."""
+    return _evaluate(_each_quantity(_ess_bulk), draws)
+
+
+def ess_tail(draws: ArrayLike) -> Array:
+    """The smaller of the effective sample sizes of the 5% and the 95% quantile."""
+    return _evaluate(_each_quantity(_ess_tail), draws)
+
+
+def ess_mean(draws: ArrayLike) -> Array:
+    """The effective sample size of the mean."""
+    return _evaluate(_each_quantity(_ess_mean), draws)
+
+
+def mcse(draws: ArrayLike) -> Array:
+    """The Monte Carlo standard error of the mean."""
+    return _evaluate(_each_quantity(_mcse), draws)
+
+
+def nested_rhat(draws: ArrayLike, superchains: int | ArrayLike) -> Array:
+    """R-hat for many short chains, in groups that shared a start (Margossian et al. 2024).
+
+    `superchains` is a number of equal groups of consecutive chains, or a group id for each chain.
+    One draw a chain is enough.
+    """
+    draws = as_draws(draws)
+    return _evaluate(_nested_rhat, draws, _groups(superchains, np.shape(draws)[0]))
+
+
+def _groups(superchains: Any, chains: int) -> np.ndarray:
+    """The chains' indices, with a row for each superchain."""
+    if isinstance(superchains, jax.core.Tracer):
+        raise TypeError(
+            "superchains decides array shapes, so it cannot be traced. Close over it, as in "
+            "jax.jit(lambda draws: nested_rhat(draws, superchains))."
+        )
+    ids = np.asarray(superchains)
+    if ids.ndim == 0 and ids.dtype.kind in "iu" and 0 < ids <= chains:
+        ids = np.arange(chains) * ids // chains
+    sizes = np.unique_counts(ids).counts
+    if ids.shape != (chains,) or len(sizes) < 2 or sizes.min() != sizes.max():
+        raise ValueError(
+            f"superchains must divide the {chains} chains into two or more groups of one size, "
+            f"as a count or as an id for each chain, but got {superchains!r}."
+        )
+    return np.argsort(ids, kind="stable").reshape(len(sizes), -1)
+
+
+def _evaluate(function: Callable[..., Array], draws: Any, *more: Array) -> Array:
+    draws = as_draws(draws)
+    chains, count, *shape = draws.shape
+    flat = draws.reshape(chains, count, math.prod(shape))
+    return dispatch(function, flat, *more).reshape(shape)[()]
+
+
+@functools.cache  # The same function each time, so that jit finds its compiled program.
+def _each_quantity(formula: Formula) -> Formula:
+    def of_block(backend: Backend, block: Array) -> Array:
+        xp, rows = backend.xp, backend.rows(block)
+        if rows.shape[-1] < series.FEWEST_DRAWS or not rows.size:
+            return xp.full(len(rows), xp.nan, rows.dtype)
+        return xp.where(series.varies(xp, rows), formula(backend, rows), xp.nan)
+
+    return lambda backend, draws: backend.in_blocks(functools.partial(of_block, backend), draws, 2)
+
+
+def _rhat(backend: Backend, rows: Array) -> Array:
+    halves = series.split(backend.xp, rows)
+    return series.rank_rhat(backend, halves, *series.rank_normalize(backend, halves))
+
+
+def _ess_bulk(backend: Backend, rows: Array) -> Array:
+    scores, _ = series.rank_normalize(backend, series.split(backend.xp, rows))
+    return series.effective_size(backend, scores)
+
+
+def _ess_tail(backend: Backend, rows: Array) -> Array:
+    xp = backend.xp
+    halves = series.split(xp, rows)
+    indicators = series.tail_indicators(halves, xp.sort(series.flatten(rows)))
+    sizes = series.effective_size(backend, xp.stack(indicators))
+    # A discrete quantity's indicator can be constant, and is then known from every draw.
+    return xp.where(xp.isnan(sizes), math.prod(halves.shape[1:]), sizes).min(0)
+
+
+def _ess_mean(backend: Backend, rows: Array) -> Array:
+    xp = backend.xp
+    return series.effective_size(backend, series.rescale(xp, series.split(xp, rows)))
+
+
+def _mcse(backend: Backend, rows: Array) -> Array:
+    scaled, unit = moments.standardize(backend.xp, series.flatten(rows))
+    return unit * backend.xp.sqrt(scaled.var(-1, ddof=1) / _ess_mean(backend, rows))
+
+
+def _nested_rhat(backend: Backend, draws: Array, groups: Array) -> Array:
+    pooled = moments.pool(backend.xp, moments.chain_moments(backend, draws))
+    return moments.nested_scale_reduction(backend.xp, pooled, groups[None], draws.shape[1])

@@ -1,0 +1,161 @@
+"""Statistics of a run in constant memory, for draws that are not kept.
+
+Each chain is cut into a fixed number of consecutive batches, of which only the mean and spread
+remain. Sums are compensated, so that float32 stays accurate over billions of draws.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jmcmc.diagnostics import moments, series, summary
+from jmcmc.diagnostics.backend import Array, Backend, dispatch
+
+_BATCHES = 32
+_CHAINS_AS_BATCHES = 256  # From here on the chains' own means give the error, to within 5%.
+
+
+class _Open(NamedTuple):
+    """The batch being filled, shaped (chain, quantity). Each sum is a (value, lost) pair."""
+
+    total: tuple[Array, Array]
+    squares: tuple[Array, Array]  # about the batch's mean, in units of `unit` squared
+    unit: Array
+
+
+class Running(NamedTuple):
+    """What is remembered of the draws so far."""
+
+    sizes: Array  # (batch,): how many draws each will hold
+    counts: Array  # (batch,): how many it holds
+    origin: Array  # (chain, quantity): the first draw
+    offsets: Array  # (batch, chain, quantity): means, less the origin
+    spreads: Array  # (batch, chain, quantity)
+    open: _Open
+
+
+def start(chains: int, quantities: int, dtype: DTypeLike, total_draws: int) -> Running:
+    """Nothing seen yet, of `total_draws` draws a chain."""
+    if not 0 < total_draws < 2**32 - 1:
+        raise ValueError(f"total_draws must be from 1 to {2**32 - 2}, but got {total_draws}.")
+    batches = 2 if chains >= _CHAINS_AS_BATCHES else min(_BATCHES, total_draws // 2 * 2 or 2)
+    sizes = np.diff(-(-np.arange(batches + 1) * total_draws // batches)).astype(np.int32)
+
+    def zeros(*leading: int) -> Array:
+        return np.zeros((*leading, chains, quantities), jnp.promote_types(dtype, jnp.float32))
+
+    empty = _Open((zeros(), zeros()), (zeros(), zeros()), zeros())
+    return Running(sizes, np.zeros_like(sizes), zeros(), zeros(batches), zeros(batches), empty)
+
+
+@jax.jit
+def update(running: Running, chunk: Array, count: ArrayLike) -> Running:
+    """Take in the first `count` draws of `chunk`, shaped (chain, draw, quantity)."""
+    if chunk.ndim != 3 or chunk.shape[::2] != running.origin.shape:
+        raise ValueError(
+            f"chunk must have shape (chain, draw, quantity) with (chain, quantity) = "
+            f"{running.origin.shape}, as given to start, but got {chunk.shape}."
+        )
+    capacity, dtype = chunk.shape[1], running.origin.dtype
+    count = jnp.minimum(jnp.asarray(count, jnp.int32), capacity)
+    origin = jnp.where(running.counts[0] == 0, chunk[:, 0].astype(dtype), running.origin)
+    # A window never crosses the end of a batch. At this width, at most half the work is masked.
+    width = min(capacity, max(16, -(-capacity // len(running.sizes))))
+
+    def take_window(loop: tuple[Array, Running]) -> tuple[Array, Running]:
+        done, running = loop
+        room = running.sizes - running.counts
+        batch = jnp.argmax(room > 0)
+        taken = jnp.minimum(jnp.minimum(room[batch], width), count - done)
+        first = jnp.minimum(done, capacity - width)
+        window = jax.lax.dynamic_slice_in_dim(chunk, first, width, axis=1)
+        index = first + jnp.arange(width)
+        valid = ((index >= done) & (index < done + taken))[:, None, None]
+        window = jnp.swapaxes(window, 0, 1).astype(dtype) - origin
+        return done + taken, _merge(running, batch, window, valid, taken)
+
+    def unfinished(loop: tuple[Array, Running]) -> Array:
+        done, running = loop
+        return (done < count) & (running.counts < running.sizes).any()
+
+    loop = (jnp.int32(0), running._replace(origin=origin))
+    return jax.lax.while_loop(unfinished, take_window, loop)[1]
+
+
+def statistics(running: Running, anchor: ArrayLike | None = None) -> summary.Statistics:
+    """As `diagnostics.statistics`, but not by ranks: no quantiles, and `ess_tail` is `ess_bulk`.
+
+    Before all the draws are in, the moments are those so far, and split R-hat, sample sizes and
+    the standard error are NaN.
+    """
+    return dispatch(_statistics, running, summary.as_anchor(anchor, running.origin.shape))
+
+
+def _add(pair: tuple[Array, Array], term: Array) -> tuple[Array, Array]:
+    """Kahan's compensated sum."""
+    value, lost = pair
+    term = term + lost
+    total = value + term
+    return total, term - (total - value)
+
+
+def _merge(running: Running, batch: Array, window: Array, valid: Array, taken: Array) -> Running:
+    """Add the valid rows of `window` to `batch`, by the formula of Chan, Golub and LeVeque."""
+    before, added = running.counts[batch].astype(window.dtype), taken.astype(window.dtype)
+    old = jax.tree.map(lambda part: jnp.where(before == 0, 0, part), running.open)
+    window = jnp.where(valid, window, 0)
+    largest = jnp.maximum(old.unit, abs(window).max(0))
+    unit = jnp.where(largest == 0, 1, largest)
+    shrink = jnp.where(largest == old.unit, 1, (old.unit / unit) ** 2)
+
+    total = window.sum(0)
+    mean = total / added
+    jump = (mean - old.total[0] / jnp.maximum(before, 1)) / unit
+    within = (jnp.where(valid, (window - mean) / unit, 0) ** 2).sum(0)
+    between = jump**2 * (before * added / (before + added))
+    squares = _add((old.squares[0] * shrink, old.squares[1] * shrink), within + between)
+    new = _Open(_add(old.total, total), squares, largest)
+    return running._replace(
+        counts=running.counts.at[batch].add(taken),
+        offsets=running.offsets.at[batch].set(new.total[0] / (before + added)),
+        spreads=running.spreads.at[batch].set(unit * jnp.sqrt(squares[0] / (before + added))),
+        open=new,
+    )
+
+
+def _combine(xp: Any, offsets: Array, spreads: Array, counts: Array) -> tuple[Array, Array]:
+    """The offset and spread of consecutive batches taken together."""
+    parts = moments.Moments(xp.zeros_like(offsets), offsets, spreads)
+    pooled = moments.pool(xp, parts, counts / counts.mean())
+    return pooled.mean, pooled.spread
+
+
+def _statistics(backend: Backend, running: Running, anchor: Array | None) -> summary.Statistics:
+    xp, origin = backend.xp, running.origin
+    batches, chains, _ = running.offsets.shape
+    counts = running.counts.astype(origin.dtype)
+    draws = counts.sum()
+    parts = (running.offsets, running.spreads, counts)
+    whole = summary.from_moments(xp, moments.Moments(origin, *_combine(xp, *parts)), draws, anchor)
+
+    early, late = (
+        moments.Moments(origin, *_combine(xp, *(part[half] for part in parts)))
+        for half in (slice(batches // 2), slice(batches // 2, None))
+    )
+    halves = moments.pool(xp, moments.Moments(*map(xp.concatenate, zip(early, late, strict=True))))
+    rhat = moments.scale_reduction(xp, halves.means, halves.variances, draws / 2)
+
+    size = whole.ess_bulk
+    if batches == _BATCHES or (chains < summary.MANY_CHAINS and batches >= series.FEWEST_DRAWS):
+        # Batches may be shorter than the chain's memory, so allow for their own correlation.
+        means = ((origin - origin[0] + running.offsets) / whole.sd).T
+        independent = series.effective_size(backend, series.split(xp, means))
+        total = chains * draws
+        size = xp.minimum(independent / series.flatten(means).var(-1), total * xp.log10(total))
+    complete = (running.counts == running.sizes).all()
+    size = xp.where(complete, size, xp.nan)
+    rhat = xp.where(complete & (draws >= series.FEWEST_DRAWS), rhat, xp.nan)
+    return whole._replace(mcse=whole.sd / xp.sqrt(size), ess_bulk=size, ess_tail=size, rhat=rhat)

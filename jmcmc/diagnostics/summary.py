@@ -1,0 +1,149 @@
+"""Everything that a run's summary needs, in one call that shares its sorts and transforms."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from jmcmc.diagnostics import moments, series
+from jmcmc.diagnostics.backend import Array, Backend, as_draws, dispatch
+
+SUPERCHAINS = 16
+MANY_CHAINS = 2 * SUPERCHAINS
+RANKED_VALUES = 2**16
+_FEWEST_RANKED_CHAINS = 4
+_SHORT_CHAIN = 32  # Geyer's sum leaves out the last few lags, which below this is much of a chain.
+
+
+class Statistics(NamedTuple):
+    """Each field is shaped (quantity,), except where it says otherwise."""
+
+    mean: Array
+    sd: Array
+    mcse: Array
+    ess_bulk: Array
+    ess_tail: Array
+    rhat: Array
+    nested_rhat: Array
+    quantiles: Array  # (3, quantity): 5%, 50% and 95%
+    chain_mean: Array  # (chain, quantity)
+    chain_sd: Array  # (chain, quantity)
+
+
+def statistics(draws: ArrayLike, anchor: ArrayLike | None = None) -> Statistics:
+    """Summarise draws shaped (chain, draw, quantity).
+
+    `anchor`, shaped (chain, quantity), is where each chain was well before its first draw. With
+    `MANY_CHAINS` or more, `nested_rhat` compares `SUPERCHAINS` groups of chains with similar
+    anchors, and so measures whether the chains have forgotten them. Otherwise it is NaN.
+
+    Moments and nested R-hat use every draw. Past `RANKED_VALUES` draws of each quantity, the rest
+    use evenly spaced whole chains, at least four, and sample sizes are scaled up to the whole run.
+    The means of all the chains can then still raise `rhat` and `mcse`.
+
+    For `MANY_CHAINS` or more of under 32 draws, sample sizes come from the scatter of the chains'
+    means, which needs only one draw a chain.
+    """
+    array = as_draws(draws)
+    if array.ndim != 3 or not array.size:
+        raise ValueError(
+            f"draws must have shape (chain, draw, quantity) with at least one quantity, but got "
+            f"{array.shape}. Reshape it, as in draws.reshape(chains, draws, -1)."
+        )
+    return dispatch(_statistics, array, as_anchor(anchor, array.shape[::2]))
+
+
+def as_anchor(anchor: Any, shape: tuple[int, ...]) -> Array | None:
+    """`anchor` as an array, or None where there are too few chains to use it."""
+    if anchor is not None and np.shape(anchor) != shape:
+        raise ValueError(
+            f"anchor must have shape (chain, quantity) = {shape}, but got {np.shape(anchor)}."
+        )
+    return None if anchor is None or shape[0] < MANY_CHAINS else as_draws(anchor)
+
+
+def from_moments(xp: Any, chains: moments.Moments, draws: Any, anchor: Array | None) -> Statistics:
+    """What the means and spreads of chains with `draws` draws each can tell on their own."""
+    count = len(chains.origin)
+    pooled = moments.pool(xp, chains)
+    unknown = xp.full_like(pooled.mean, xp.nan)
+    nested = unknown
+    if anchor is not None:
+        order = xp.argsort(anchor.T[:, : count - count % SUPERCHAINS], stable=True)
+        groups = order.reshape(len(order), SUPERCHAINS, -1)
+        nested = moments.nested_scale_reduction(xp, pooled, groups, draws)
+    sd = pooled.spread * moments.bessel(1.0 * count * draws) ** 0.5
+    size = unknown
+    if count >= MANY_CHAINS:
+        size = moments.size_from_chain_means(xp, pooled.means, pooled.variances, draws)
+    rhat = moments.scale_reduction(xp, pooled.means, pooled.variances, draws)
+    return Statistics(
+        mean=pooled.mean,
+        sd=sd,
+        mcse=sd / xp.sqrt(size),
+        ess_bulk=size,
+        ess_tail=size,
+        rhat=xp.where(draws >= series.FEWEST_DRAWS, rhat, xp.nan),
+        nested_rhat=nested,
+        quantiles=xp.stack([unknown] * 3),
+        chain_mean=chains.origin + chains.offset,
+        chain_sd=chains.spread * moments.bessel(draws) ** 0.5,
+    )
+
+
+def _statistics(backend: Backend, draws: Array, anchor: Array | None) -> Statistics:
+    xp = backend.xp
+    chains, count, _ = draws.shape
+    whole = from_moments(xp, moments.chain_moments(backend, draws), count, anchor)
+
+    ranked = min(chains, max(_FEWEST_RANKED_CHAINS, RANKED_VALUES // count))
+    chosen = np.linspace(0, chains - 1, ranked).round().astype(int) if ranked < chains else ...
+    width = max(1, backend.block_values // (ranked * count))
+    rhat, sizes, quantiles = backend.in_blocks(
+        lambda block: _from_ranks(backend, backend.rows(block[chosen])), draws, 2, width
+    )
+    finite = xp.isfinite(whole.mean)
+    rhat = xp.where(finite, rhat, xp.nan)
+    mean_size, bulk, *tails = xp.where(finite, sizes.T * (chains / ranked), xp.nan)
+    if ranked < chains:
+        rhat = xp.fmax(rhat, whole.rhat)
+        mean_size = xp.fmin(mean_size, whole.ess_bulk)
+        bulk = xp.where(xp.isnan(bulk), mean_size, bulk)  # A rare event can miss the subset.
+    # A discrete quantity's tail indicator can be constant.
+    tail = functools.reduce(xp.minimum, [xp.where(xp.isnan(size), bulk, size) for size in tails])
+    return whole._replace(
+        mcse=whole.sd / xp.sqrt(mean_size),
+        ess_bulk=bulk,
+        ess_tail=tail,
+        rhat=rhat,
+        quantiles=xp.where(finite, quantiles.T, xp.nan),
+    )
+
+
+def _from_ranks(backend: Backend, rows: Array) -> tuple[Array, Array, Array]:
+    """R-hat; sample sizes of the mean, the bulk and each tail; and three quantiles."""
+    xp = backend.xp
+    _, chains, count = rows.shape
+    splittable = count >= series.FEWEST_DRAWS
+    parts = series.split(xp, rows) if splittable else rows
+    scores, ordered = series.rank_normalize(backend, parts)
+    unknown = xp.full(len(rows), xp.nan, rows.dtype)
+    rhat = series.rank_rhat(backend, parts, scores, ordered) if splittable else unknown
+    if parts.size < rows.size:
+        ordered = xp.sort(series.flatten(rows))
+
+    stack = xp.stack(
+        [series.rescale(xp, parts), scores, *series.tail_indicators(parts, ordered)], 1
+    )
+    if chains >= MANY_CHAINS and count < _SHORT_CHAIN:
+        rejoined = stack.reshape(*stack.shape[:2], chains, math.prod(parts.shape[1:]) // chains)
+        means, variances = moments.mean_and_variance(backend, rejoined)
+        sizes = moments.size_from_chain_means(xp, means, variances, count)
+    elif splittable:
+        sizes = series.effective_size(backend, stack)
+    else:
+        sizes = xp.stack([unknown] * 4, 1)
+    low, high = series.TAILS
+    return rhat, sizes, xp.stack([series.quantile(ordered, p) for p in (low, 0.5, high)], 1)
