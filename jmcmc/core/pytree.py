@@ -1,0 +1,134 @@
+"""Frozen dataclasses that are pytrees, and helpers for the trees that users give."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, Self, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PyTree = Any
+
+
+def static(default: Any = dataclasses.MISSING, **options: Any) -> Any:
+    """Mark a field as part of the program, not an array: a name, a flag, a loop count."""
+    return dataclasses.field(default=default, metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+class Frozen:
+    """Subclasses are frozen dataclasses and pytrees. Only their constructor validates."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(
+            cls,  # type: ignore[call-overload]
+            frozen=True,
+            eq=False,
+            init="__init__" not in vars(cls),
+            repr="__repr__" not in vars(cls),
+        )
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        fixed = [field.name for field in fields if field.metadata.get("static")]
+        arrays = [field.name for field in fields if field.name not in fixed]
+        keys = [jax.tree_util.GetAttrKey(name) for name in arrays]
+
+        def flatten(node: Frozen) -> tuple[list[Any], tuple[Any, ...]]:
+            values = vars(node)
+            return [values[name] for name in arrays], tuple([values[name] for name in fixed])
+
+        def flatten_with_keys(node: Frozen) -> tuple[Iterable[Any], tuple[Any, ...]]:
+            children, settings = flatten(node)
+            return list(zip(keys, children, strict=True)), settings
+
+        def unflatten(settings: tuple[Any, ...], children: Iterable[Any]) -> Frozen:
+            node = object.__new__(cls)
+            vars(node).update(zip(arrays + fixed, (*children, *settings), strict=True))
+            return node
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        node = object.__new__(type(self))
+        vars(node).update(vars(self), **changes)
+        return node
+
+
+def select(condition: jax.Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
+    """`jnp.where` over two trees, with one scalar condition."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, otherwise)
+
+
+def take(tree: PyTree, index: Any) -> PyTree:
+    """Index every leaf's leading axis."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def is_traced(tree: PyTree) -> bool:
+    """Whether any leaf is abstract, so that nothing can be read from it or raised about it."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def namespace(tree: PyTree) -> Any:
+    """NumPy for concrete values, where each eager JAX operation would cost a compilation."""
+    return jnp if is_traced(tree) else np
+
+
+def is_float(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def as_array(value: Any, what: str) -> Any:
+    """`value` with the dtype that JAX would give it, kept on the host if it is there."""
+    if isinstance(value, jax.Array):
+        return value.astype(value.dtype) if jax.typeof(value).weak_type else value
+    if is_traced(value):
+        return as_array(jnp.asarray(value), what)
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{what} must hold real numbers, but got {value!r}.")
+    converted = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+    if array.dtype.kind != "f" and (converted != array).any():
+        raise ValueError(f"{what} does not fit in {converted.dtype}. Turn on jax_enable_x64.")
+    return converted
+
+
+def as_arrays(tree: PyTree, what: str) -> PyTree:
+    """A tree of arrays. A list of numbers, nested or not, is one array, as it is for NumPy."""
+
+    def is_numbers(node: Any) -> bool:
+        return (
+            isinstance(node, list)
+            and len(node) > 0
+            and all(isinstance(item, int | float | np.generic) or is_numbers(item) for item in node)
+        )
+
+    return jax.tree.map(lambda leaf: as_array(leaf, what), tree, is_leaf=is_numbers)
+
+
+def leaf_names(tree: PyTree, root: str = "x") -> list[str]:
+    """Readable names in leaf order, such as `tau` and `layer.weight`. A lone array is `root`."""
+    names = []
+    for path, _ in jax.tree.leaves_with_path(tree):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        names.append(f"{root}.{name}" if name[:1].isdigit() else name or root)
+    return names
+
+
+def entry_name(tree: PyTree, index: int) -> str:
+    """The name of entry `index` of the flattened tree, such as `beta[2]`."""
+    for name, leaf in zip(leaf_names(tree), jax.tree.leaves(tree), strict=True):
+        if index < leaf.size:
+            where = ", ".join(map(str, np.unravel_index(index, leaf.shape)))
+            return f"{name}[{where}]" if where else name
+        index -= leaf.size
+    raise IndexError(index)
+
+
+def describe(position: PyTree) -> str:
+    """A concrete position on one short line."""
+    return ", ".join(
+        f"{name} = {np.array2string(np.asarray(leaf), precision=4, threshold=8, separator=', ')}"
+        for name, leaf in zip(leaf_names(position), jax.tree.leaves(position), strict=True)
+    ).replace("\n", "")
