@@ -9,14 +9,9 @@ the environment variable POSTERIORDB names. Simulated models are in `benchmarks.
         model.reported(result.draws)["theta"].mean((0, 1))  # close to model.mean["theta"]
 """
 
-import json
-import os
-import zipfile
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -25,6 +20,7 @@ import numpy as np
 from jax.scipy import stats
 
 import jmcmc as jm
+from benchmarks.posteriordb import dataset, reference
 
 Position = dict[str, Any]
 UNIT_INTERVAL = jm.interval(0.0, 1.0)
@@ -207,51 +203,23 @@ def _lotka_volterra(data: Position) -> Model:
     return Model(logdensity, init, dict.fromkeys(init, jm.positive))
 
 
-_POSTERIORS = {
-    "eight_schools": ("eight_schools-eight_schools_noncentered", _eight_schools),
-    "kidiq": ("kidiq-kidscore_momiq", _kidiq),
-    "arK": ("arK-arK", _ark),
-    "sblrc": ("sblrc-blr", _sblrc),
-    "mixture": ("low_dim_gauss_mix-low_dim_gauss_mix", _mixture),
-    "garch": ("garch-garch11", _garch),
-    "gp": ("gp_pois_regr-gp_pois_regr", _gp),
-    "lotka_volterra": ("hudson_lynx_hare-lotka_volterra", _lotka_volterra),
+_BUILDERS = {
+    "eight_schools": _eight_schools,
+    "kidiq": _kidiq,
+    "arK": _ark,
+    "sblrc": _sblrc,
+    "mixture": _mixture,
+    "garch": _garch,
+    "gp": _gp,
+    "lotka_volterra": _lotka_volterra,
 }
-NAMES = tuple(_POSTERIORS)
+NAMES = tuple(_BUILDERS)
 
 
 def posterior(name: str) -> Model:
     """The posterior called `name`, one of `NAMES`, with the moments of its reference draws."""
-    full_name, build = _POSTERIORS[name]
     float64 = name == "gp"  # Its Cholesky factor fails in float32.
     with jax.enable_x64(float64):
-        model = build({key: jnp.asarray(value) for key, value in dataset(name).items()})
-    draws = _reference_draws(full_name)
-    mean = {key: value.mean(0) for key, value in draws.items()}
-    sd = {key: value.std(0) for key, value in draws.items()}
+        model = _BUILDERS[name]({key: jnp.asarray(value) for key, value in dataset(name).items()})
+    mean, sd = reference(name)
     return replace(model, mean=mean, sd=sd, float64=float64)
-
-
-def dataset(name: str) -> dict[str, np.ndarray]:
-    """The data of the posterior called `name`."""
-    data_name = _POSTERIORS[name][0].split("-")[0]
-    return {key: np.asarray(value) for key, value in _read("data/data", data_name).items()}
-
-
-def _reference_draws(full_name: str) -> dict[str, np.ndarray]:
-    """All chains end to end, with Stan's columns `beta[1]`, `beta[2]` joined into `beta`."""
-    chains = _read("reference_posteriors/draws/draws", full_name)
-    columns = defaultdict(list)
-    for label in chains[0]:
-        columns[label.split("[")[0]].append(np.concatenate([chain[label] for chain in chains]))
-    return {name: np.stack(each, axis=1).squeeze() for name, each in columns.items()}
-
-
-def _read(folder: str, name: str) -> Any:
-    if "POSTERIORDB" not in os.environ:
-        raise FileNotFoundError(
-            "Set POSTERIORDB to the root of a clone of https://github.com/stan-dev/posteriordb."
-        )
-    path = Path(os.environ["POSTERIORDB"], "posterior_database", folder, f"{name}.json.zip")
-    with zipfile.ZipFile(path) as archive:
-        return json.loads(archive.read(f"{name}.json"))

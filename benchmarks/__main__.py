@@ -1,0 +1,78 @@
+"""Time jmcmc beside its peers, and print Markdown tables. The method is in docs/benchmarks.md."""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+
+from benchmarks import posterior_suites, step_suites, synthetic
+from benchmarks.gpu_suite import gpu
+from benchmarks.models import NAMES
+from benchmarks.plan import Plan
+from benchmarks.runner import Runner
+from benchmarks.steps import WALKS
+
+CPU_SUITES = (
+    step_suites.walk,
+    step_suites.quickstart,
+    step_suites.diagnostics,
+    posterior_suites.posteriors,
+    posterior_suites.nutpie,
+    posterior_suites.large,
+    posterior_suites.datasets,
+    posterior_suites.hard,
+    posterior_suites.heldout,
+)
+SUITES = {suite.__name__: suite for suite in (*CPU_SUITES, gpu)}
+MODELS = (*NAMES, *synthetic.LARGE, *synthetic.HARD, *synthetic.HELD_OUT, *WALKS)
+GPU_SECONDS, CPU_SECONDS = 400, 7200
+
+
+def parse() -> dict:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description=__doc__,
+        epilog="\n".join(f"{name:12} {suite.__doc__}" for name, suite in SUITES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("suites", nargs="+", choices=[*SUITES, "all"], metavar="SUITE", help='below, or "all"')
+    add("--models", nargs="+", choices=MODELS, metavar="NAME", help=", ".join(MODELS))
+    add("--chains", nargs="+", type=int)
+    add("--draws", type=int)
+    add("--seeds", type=int)
+    add("--samplers", nargs="+", help='of jmcmc: "default", or a class such as NUTS')
+    add("--engines", nargs="+", choices=["auto", "scan", "fused"])
+    add("--jmcmc-only", action="store_true", help="run no peers")
+    add("--cap", type=float, help="seconds that one run may take")
+    add("--deadline", type=float, help="seconds after which what is finished is printed")
+    add("--log", type=Path, help="append each run to this file as a line of JSON")
+    add("--reuse", type=Path, help="take the peers' runs from this earlier log")
+    add("--nutpie-python", default=sys.executable, help="a Python that has nutpie and PyMC")
+    return vars(parser.parse_args())
+
+
+def main() -> None:
+    options, start = parse(), time.monotonic()
+    names, deadline = options.pop("suites"), options.pop("deadline")
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Many processes share the GPU.
+    device, cores = jax.devices()[0], len(os.sched_getaffinity(0))
+    on_gpu = device.platform == "gpu" or "gpu" in names
+    print(f"JAX {jax.__version__}, {device.device_kind}, {cores} CPU cores")
+    with tempfile.NamedTemporaryFile() as lock:
+        seconds = deadline or (GPU_SECONDS if on_gpu else CPU_SECONDS)
+        log, reuse = options.pop("log"), options.pop("reuse")
+        plan = Plan(
+            Runner(lock.name, cores if on_gpu else 1, seconds, log, reuse), on_gpu, **options
+        )
+        for suite in CPU_SUITES if "all" in names else map(SUITES.__getitem__, names):
+            suite(plan)
+            print(f"\n({time.monotonic() - start:.0f} s so far)", flush=True)
+
+
+if __name__ == "__main__":
+    main()
