@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jmcmc.engines import scan
+from jmcmc.engines import fused, scan
 from jmcmc.engines.job import Engine, Job
 
 __all__ = ["Engine", "Job", "run"]
@@ -10,4 +10,17 @@ __all__ = ["Engine", "Job", "run"]
 
 def run(job: Job, engine: str = "auto") -> tuple[Any, Any, Engine]:
     """Do `job`, and say which engine did. Call it under `jax.jit`."""
-    return *scan.run(job), Engine("scan", "asked for")
+    if engine not in ("auto", "scan", "fused"):
+        raise ValueError(f'engine must be "auto", "scan" or "fused", not {engine!r}.')
+    if engine == "scan":
+        return *scan.run(job), Engine("scan", "asked for")
+    try:
+        carry, records, how = fused.run(job, fused.default_machine(), engine == "auto")
+        return carry, records, Engine("fused", how)
+    except fused.Unprofitable as objection:
+        reason = str(objection)
+    except fused.Unsupported as obstacle:
+        reason = f"the fused engine does not support {obstacle}"
+        if engine == "fused":
+            raise ValueError(f'Cannot use engine="fused": {reason}. Use engine="auto".') from None
+    return *scan.run(job), Engine("scan", reason)

@@ -1,0 +1,90 @@
+"""The fused engine: a small compiler that turns a whole chain into one kernel.
+
+read.py         one chain's step, as StableHLO
+translate.py    its operations, as tensors (tensor.py) of scalar nodes (scalar.py)
+schedule.py     their order: what is hoisted, and which loops are fused
+emit.py         C++
+host.py, cuda.py    compile and launch
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jmcmc.engines.fused import program
+from jmcmc.engines.fused.cuda import Cuda
+from jmcmc.engines.fused.host import Host
+from jmcmc.engines.fused.launch import Machine, chains_p
+from jmcmc.engines.fused.scalar import Unsupported
+from jmcmc.engines.job import Job
+
+__all__ = ["Unprofitable", "Unsupported", "default_machine", "run"]
+
+
+class Unprofitable(Exception):
+    """XLA would run this program faster. The message says why."""
+
+
+def default_machine() -> Machine:
+    """The machine of JAX's default device."""
+    device = jax.config.jax_default_device or jax.default_backend()
+    device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
+    if device.platform == "cpu":
+        return Host()
+    if "cuda" in device.client.platform_version.lower():
+        return Cuda(device.compute_capability, device.core_count)
+    raise Unsupported(f"a {device.device_kind}")
+
+
+def run(job: Job, machine: Machine, only_if_faster: bool = False) -> tuple[Any, Any, str]:
+    """Do `job` in one kernel, and say how."""
+    carry, tree = jax.tree.flatten(job.carry)
+    chains = len(carry[0])
+    one_chain = tree.unflatten(jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in carry)
+    # The inner jit keeps concrete arrays, so the constants of the outer trace are the tracers.
+    traced, (last, record) = jax.make_jaxpr(jax.jit(job.step), return_shape=True)(
+        job.shared, one_chain, jnp.int32(0)
+    )
+    if _describe(last) != _describe(one_chain):
+        raise TypeError(f"A step must keep its carry's types, but turned {one_chain} into {last}.")
+    shared = [*traced.consts, *map(jnp.asarray, jax.tree.leaves(job.shared))]
+    before = [*shared, *jax.tree.leaves(one_chain), jnp.int32(0)]
+
+    def step(*arrays: jax.Array) -> list[jax.Array]:
+        args = list(map(_from_bits, arrays, before))
+        consts, rest = args[: len(traced.consts)], args[len(traced.consts) :]
+        return list(map(_to_bits, jax.core.eval_jaxpr(traced.jaxpr, consts, *rest)))
+
+    types = [_bit_types(x) for x in (shared, one_chain, record)]
+    built = program.build(step, types[0], types[1], types[2], job.capacity, machine.on_host)
+    if only_if_faster and (objection := machine.objection(built, chains)):
+        raise Unprofitable(objection)
+    how = machine.prepare(built, chains)
+    rows = [_to_bits(x)[None] for x in (jnp.int32(job.count), *shared)]
+    results = chains_p.bind(
+        *rows, *map(_to_bits, carry), program=built, machine=machine, chains=chains
+    )
+    leaves, tree = jax.tree.flatten((last, record))
+    return *tree.unflatten(map(_from_bits, results, leaves)), how
+
+
+def _describe(tree: Any) -> Any:
+    return [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
+
+
+def _is_key(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _to_bits(x: Any) -> jax.Array:
+    return jax.random.key_data(x) if _is_key(x) else jnp.asarray(x)
+
+
+def _from_bits(x: jax.Array, like: Any) -> jax.Array:
+    return jax.random.wrap_key_data(x, dtype=like.dtype) if _is_key(like) else x
+
+
+def _bit_types(tree: Any) -> list[jax.ShapeDtypeStruct]:
+    bits = (jax.eval_shape(_to_bits, x) if _is_key(x) else x for x in jax.tree.leaves(tree))
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in bits]

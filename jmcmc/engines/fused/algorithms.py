@@ -1,0 +1,226 @@
+"""Operations that need an algorithm: products, factorisations, running sums and sorting."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jmcmc.engines.fused import control, scalar
+from jmcmc.engines.fused.arithmetic import convert, operation
+from jmcmc.engines.fused.indexing import unravel, view
+from jmcmc.engines.fused.read import Op
+from jmcmc.engines.fused.scalar import Index, Node, Unsupported, apply, as_node, const, select
+from jmcmc.engines.fused.tensor import (
+    SMALL,
+    Indices,
+    Shape,
+    Tensor,
+    full,
+    is_one_pass,
+    reduction,
+    replace,
+    total,
+    updated,
+)
+
+Function = Callable[..., list[Node]]  # a region of scalars
+LONGEST_SORT = 256
+
+
+def _placed(rank: int, *parts: tuple[Sequence[int], Sequence[Index]]) -> Indices:
+    """An index, from pairs of axes and their values."""
+    values = {axis: i for axes, index in parts for axis, i in zip(axes, index, strict=True)}
+    return tuple(values[axis] for axis in range(rank))
+
+
+def _before(a: Index, b: Index) -> Node:
+    return apply("lt", as_node(a), as_node(b))
+
+
+def dot_general(op: Op, left: Tensor, right: Tensor) -> Tensor:
+    shape, dtype = op.shapes[0], op.dtypes[0]
+    reduced = tuple(left.shape[a] for a in op.attrs.get("lhs_contracting_dimensions", ()))
+
+    def factor(x: Tensor, side: str, skip: int) -> Callable[[Indices, Indices], Node]:
+        batch = op.attrs.get(f"{side}_batching_dimensions", ())
+        summed = op.attrs.get(f"{side}_contracting_dimensions", ())
+        free = [axis for axis in range(len(x.shape)) if axis not in batch + summed]
+        own = slice(len(batch) + skip, len(batch) + skip + len(free))
+        uses = math.prod(shape) * math.prod(reduced) // max(x.size, 1)
+        if x.small or (uses > 4 and not is_one_pass(shape, reduced)):
+            x = x.reusable
+
+        def element(index: Indices, k: Indices) -> Node:
+            parts = (batch, index[: len(batch)]), (free, index[own]), (summed, k)
+            return convert(x[_placed(len(x.shape), *parts)], dtype)
+
+        return element
+
+    left_free = len(left.shape) - len(reduced) - len(op.attrs.get("lhs_batching_dimensions", ()))
+    a, b = factor(left, "lhs", 0), factor(right, "rhs", left_free)
+    times, plus = operation("multiply", dtype), operation("add", dtype)
+    return reduction(plus, dtype, shape, reduced, lambda i, k: apply(times, a(i, k), b(i, k)))
+
+
+def reduce(op: Op, args: Sequence[Tensor], merge: Function, simple: str | None) -> Sequence[Tensor]:
+    """`simple` names the operation, if `merge` is a single associative one."""
+    xs, starts = args[: len(args) // 2], args[len(args) // 2 :]
+    shape, axes, rank = op.shapes[0], op.attrs["dimensions"], len(xs[0].shape)
+    kept = [axis for axis in range(rank) if axis not in axes]
+    reduced = tuple(xs[0].shape[axis] for axis in axes)
+
+    def source(index: Indices, k: Indices) -> Indices:
+        return _placed(rank, (kept, index), (axes, k))
+
+    if simple:
+        x = xs[0]
+        if simple in ("maximum", "minimum") and math.prod(reduced) > SMALL:
+            x = x.in_memory  # Its derivative looks for the same bits, so compute them once.
+        rest = reduction(simple, x.dtype, shape, reduced, lambda index, k: x[source(index, k)])
+        return [Tensor(shape, x.dtype, lambda index: apply(simple, starts[0][()], rest[index]))]
+
+    def absorb(flat: Index, values: Sequence[Tensor]) -> list[Tensor]:
+        def merged(index: Indices) -> list[Node]:
+            place = source(index, unravel(flat, reduced))
+            return merge(*(v[index] for v in values), *(x.reusable[place] for x in xs))
+
+        return _several(shape, op.dtypes, merged)
+
+    first = [view(start, shape, lambda _: ()) for start in starts]
+    return control.repeat(math.prod(reduced), first, absorb)
+
+
+def _several(
+    shape: Shape, dtypes: Sequence[str], elements: Callable[[Indices], list[Node]]
+) -> list[Tensor]:
+    def one(k: int) -> Tensor:
+        return Tensor(shape, dtypes[k], lambda index: elements(index)[k])
+
+    return [one(k) for k in range(len(dtypes))]
+
+
+def running_total(op: Op, x: Tensor, start: Tensor, merge: Function) -> Tensor:
+    """`cumsum` and its relatives, which JAX writes as a window as long as the axis."""
+    window = op.attrs["window_dimensions"]
+    axis = window.index(max(window))
+    n, padding = x.shape[axis], np.asarray(op.attrs.get("padding", 0))
+    backward = padding.ndim > 0 and padding[axis][0] == 0
+    expected = [
+        [0, 0] if a != axis else [0, n - 1] if backward else [n - 1, 0] for a in range(len(window))
+    ]
+    steps = [
+        op.attrs.get(name, ()) for name in ("window_strides", "base_dilations", "window_dilations")
+    ]
+    if (
+        math.prod(window) != n
+        or any(step != 1 for step in sum(steps, ()))
+        or (n > 1 and padding.tolist() != expected)
+    ):
+        raise Unsupported("reduce_window, other than a cumulative sum or the like")
+    shape, x = (*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.reusable
+
+    def advance(step: Index, values: Sequence[Tensor]) -> list[Tensor]:
+        i = scalar.affine([(-1, step)], n - 1) if backward else step
+        so_far = Tensor(
+            shape, x.dtype, lambda index: merge(values[0][index], x[replace(index, axis, i)])[0]
+        ).computed
+        return [so_far, updated(values[1], so_far, replace([0] * len(shape), axis, i))]
+
+    first = [view(start, shape, lambda _: ()), full(x.shape, x.dtype, 0)]
+    return control.repeat(n, first, advance)[1]
+
+
+def sort(op: Op, xs: Sequence[Tensor], precedes: Function) -> list[Tensor]:
+    """Rank each element by counting those before it. That is quadratic, but has no branches."""
+    shape = xs[0].shape
+    axis = op.attrs["dimension"] % len(shape)
+    n, xs = shape[axis], [x.computed for x in xs]
+    if n > LONGEST_SORT:
+        raise Unsupported(f"sort, of more than {LONGEST_SORT} elements")
+
+    def is_ahead(index: Indices, k: Indices) -> Node:
+        def less(a: Indices, b: Indices) -> Node:
+            return precedes(*(x[i] for x in xs for i in (a, b)))[0]
+
+        other = replace(index, axis, k[0])
+        tied_ahead = _before(k[0], index[axis]) & apply("not", less(index, other))
+        return scalar.cast(less(other, index) | tied_ahead, "i32")
+
+    def if_ranked_here(index: Indices, k: Indices) -> Node:
+        here = apply("eq", rank[replace(index, axis, k[0])], as_node(index[axis]))
+        return select(here, as_node(k[0]), 0)
+
+    rank = reduction("add", "i32", shape, (n,), is_ahead).computed
+    origin = reduction("add", "i32", shape, (n,), if_ranked_here).computed
+    return [
+        view(x, shape, lambda index: replace(index, axis, scalar.clamp(origin[index], n - 1)))
+        for x in xs
+    ]
+
+
+def _transposed(x: Tensor) -> Tensor:
+    *batch, rows, columns = x.shape
+    return view(x, (*batch, columns, rows), lambda index: (*index[:-2], index[-1], index[-2]))
+
+
+def _by_rows(
+    shape: Shape, dtype: str, row: Callable[[Index, Tensor], Tensor], backward: bool = False
+) -> Tensor:
+    """Matrices whose `row(j, result)` depends on the rows before it. The others are still zero."""
+
+    def advance(step: Index, values: Sequence[Tensor]) -> list[Tensor]:
+        j = scalar.affine([(-1, step)], shape[-2] - 1) if backward else step
+        return [updated(values[0], row(j, values[0]), replace([0] * len(shape), len(shape) - 2, j))]
+
+    return control.repeat(shape[-2], [full(shape, dtype, 0)], advance)[0]
+
+
+def cholesky(op: Op, a: Tensor) -> Tensor:
+    """The factor is NaN throughout if the matrix is not positive definite."""
+    *batch, n, _ = a.shape
+    a = _transposed(a.reusable) if op.attrs.get("lower") else a.reusable
+
+    def row(j: Index, upper: Tensor) -> Tensor:
+        def remainder(index: Indices) -> Node:
+            def term(k: Indices) -> Node:
+                product = upper[(*index[:-2], *k, j)] * upper[(*index[:-2], *k, index[-1])]
+                return product if isinstance(j, Node) else select(_before(k[0], j), product, 0)
+
+            return a[(*index[:-2], j, index[-1])] - total("add", a.dtype, (n,), term, index)
+
+        def scaled(index: Indices) -> Node:
+            value = rest[index] / apply("sqrt", rest[(*index[:-1], j)])
+            return select(_before(index[-1], j), const(0, a.dtype), value)
+
+        rest = Tensor((*batch, 1, n), a.dtype, remainder).computed
+        return Tensor(rest.shape, a.dtype, scaled)
+
+    def checked(index: Indices) -> Node:  # A failure in any row reaches the last pivot.
+        return select(apply("gt", upper[(*index[:-2], n - 1, n - 1)], 0), upper[index], math.nan)
+
+    upper = _by_rows(a.shape, a.dtype, row)
+    result = Tensor(a.shape, a.dtype, checked)
+    return _transposed(result) if op.attrs.get("lower") else result
+
+
+def triangular_solve(op: Op, a: Tensor, b: Tensor) -> Tensor:
+    left = op.attrs["left_side"]
+    flip = (op.attrs["transpose_a"] == "NO_TRANSPOSE") != left  # x a = b is aᵀ xᵀ = bᵀ.
+    lower = op.attrs["lower"] != flip
+    a = _transposed(a.reusable) if flip else a.reusable
+    b = b.reusable if left else _transposed(b.reusable)
+    *batch, n, columns = b.shape
+
+    def row(j: Index, x: Tensor) -> Tensor:
+        def element(index: Indices) -> Node:
+            def term(k: Indices) -> Node:
+                solved = _before(k[0], j) if lower else _before(j, k[0])
+                return select(solved, a[(*index[:-2], j, *k)] * x[(*index[:-2], *k, index[-1])], 0)
+
+            rest = b[(*index[:-2], j, index[-1])] - total("add", b.dtype, (n,), term, index)
+            return rest if op.attrs["unit_diagonal"] else rest / a[(*index[:-2], j, j)]
+
+        return Tensor((*batch, 1, columns), b.dtype, element)
+
+    x = _by_rows(b.shape, b.dtype, row, backward=not lower)
+    return x if left else _transposed(x)

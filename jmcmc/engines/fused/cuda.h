@@ -1,0 +1,65 @@
+// The prelude for CUDA: one chain is LANES threads. A block is one warp, or else one chain.
+
+#define FUNCTION static __device__ __forceinline__
+#define LIBM(name) ::name
+#define MEMCPY memcpy
+#include "common.h"
+
+constexpr int BLOCK = LANES < 32 ? 32 : LANES, CHAINS_A_BLOCK = BLOCK / LANES;
+
+// The arrays of neighbouring chains are interleaved, so that a warp touches consecutive words.
+template <class T, class Offset, Offset stride> struct Strided {
+  T* start;
+  __device__ __forceinline__ T& operator[](int i) const { return start[i * stride]; }
+};
+
+#define PLACE                                                                   \
+  const int lane = threadIdx.x % LANES, slot = threadIdx.x / LANES;             \
+  const i64 chain = i64(blockIdx.x) * CHAINS_A_BLOCK + slot;                    \
+  const u32 team = LANES < 32 ? ((1u << LANES % 32) - 1) << slot * LANES : ~0u; \
+  if (chain >= CHAINS) return
+
+#define SYNC() synchronize(team)
+#define PARALLEL(i, n) \
+  _Pragma("unroll 2") for (int turn = 0, i = lane; turn < (n + LANES - 1) / LANES; turn++, i += LANES)
+#define INDEX(i, n) if (n % LANES != 0 && i >= n) break
+#define REPEAT(i, n) for (int i = 0; i < n; i++)
+#define FILL(array, value, n) \
+  { SYNC(); for (int i = lane; i < n; i += LANES) array[i] = value; SYNC(); }
+#define COPY(to, from, n) FILL(to, from[i], n)
+#define ACROSS(T, total, part, merged) total = across(part, team, [](T a, T b) { return T(merged); })
+
+FUNCTION void synchronize(u32 team) {
+  if (LANES > 32) __syncthreads();
+  else if (LANES > 1) __syncwarp(team);
+}
+
+// Every lane gets the same bits, and so takes the same branches.
+template <class T, class F> FUNCTION T across(T x, u32 team, F merge) {
+#pragma unroll
+  for (int gap = 1; gap < LANES && gap < 32; gap *= 2) x = merge(x, T(__shfl_xor_sync(team, +x, gap)));
+  if (LANES > 32) {
+    __shared__ T warps[BLOCK / 32];
+    __syncthreads();
+    warps[threadIdx.x / 32] = x;
+    __syncthreads();
+    x = warps[0];
+#pragma unroll
+    for (int warp = 1; warp < BLOCK / 32; warp++) x = merge(x, warps[warp]);
+  }
+  return x;
+}
+
+namespace m {
+
+UNARY(rsqrt, rsqrt)
+
+// These do not depend on the order of their operands, even for zeros of both signs.
+#ifdef __CUDA_ARCH__
+FUNCTION f32 maximum(f32 a, f32 b) { return a != a || b != b ? NOT_A_NUMBER : fmaxf(a, b); }
+FUNCTION f32 minimum(f32 a, f32 b) { return a != a || b != b ? NOT_A_NUMBER : fminf(a, b); }
+FUNCTION f64 maximum(f64 a, f64 b) { return a != a || b != b ? NOT_A_NUMBER : fmax(a, b); }
+FUNCTION f64 minimum(f64 a, f64 b) { return a != a || b != b ? NOT_A_NUMBER : fmin(a, b); }
+#endif
+
+}  // namespace m

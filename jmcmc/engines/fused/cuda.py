@@ -1,0 +1,167 @@
+"""Compile a program with NVRTC, and have XLA launch it."""
+
+import functools
+import math
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jmcmc.engines.fused.host import compilers
+from jmcmc.engines.fused.program import Program
+from jmcmc.engines.fused.scalar import DTYPES, Unsupported
+
+WARP = 32
+LANES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_SHARED_A_BLOCK = 47 * 1024  # CUDA's limit on static shared memory, less room for sums
+_SHARED_A_CORE = 160 * 1024
+
+
+class Kernel(NamedTuple):
+    source: str
+    blocks: int
+    threads: int
+    scratch_bytes: int  # in global memory, for each block
+    chain_minor: bool  # whether the outputs have the chains on their last axis
+
+
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        raise Unsupported("a GPU without NVRTC (pip install 'jmcmc[cuda]')") from error
+    return nvrtc
+
+
+def compile_ptx(source: str, capability: str) -> str:
+    nvrtc = _nvrtc()
+    architecture = f"--gpu-architecture=compute_{capability.replace('.', '')}"
+    # XLA's own float32 division and square root are these approximations too.
+    options = [
+        architecture,
+        f"-I{Path(__file__).parent}",
+        "-std=c++17",
+        "-w",
+        "--prec-div=false",
+        "--prec-sqrt=false",
+    ]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"chain.cu", 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise RuntimeError(f'A fused kernel did not build; use engine="scan". {log[:1500]!r}')
+        ptx = bytes(nvrtc.nvrtcGetPTXSize(program)[1])
+        nvrtc.nvrtcGetPTX(program, ptx)
+        return ptx.rstrip(b"\0").decode()
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+@functools.cache
+def _start(source: str, capability: str) -> Future[str]:
+    return compilers.submit(compile_ptx, source, capability)
+
+
+@dataclass(frozen=True)
+class Cuda:
+    capability: str
+    cores: int  # streaming multiprocessors
+    fixed_lanes: int | None = None
+    on_host = False
+
+    def cycles(self, program: Program, chains: int, lanes: int) -> float:
+        """A rough time for one step of all chains."""
+        instructions = sum(work * -(-extent // lanes) for extent, work in program.work.items())
+        steps = math.log2(min(lanes, WARP)) + (lanes > WARP) * (4 + lanes / WARP)
+        instructions += 3 * steps * sum(program.exchanges.values())
+        # A lone warp waits some cycles for each result. A core issues four instructions a cycle.
+        warps = chains * lanes / WARP
+        return instructions * (3 + warps / (4 * self.cores))
+
+    def lanes(self, program: Program, chains: int) -> int:
+        return self.fixed_lanes or min(LANES, key=functools.partial(self.cycles, program, chains))
+
+    def objection(self, program: Program, chains: int) -> str | None:
+        if program.largest_product > 2**17:
+            return "XLA is faster at large matrix products"
+        return None
+
+    def prepare(self, program: Program, chains: int) -> str:
+        _nvrtc()
+        rows = [chains if x.per_chain else 1 for x in program.inputs]
+        _start(self.kernel(program, rows, chains).source, self.capability)
+        return "one CUDA kernel for the whole chain"
+
+    def kernel(self, program: Program, rows: Sequence[int], chains: int) -> Kernel:
+        lanes = self.lanes(program, chains)
+        threads = max(lanes, WARP)
+        together = threads // lanes
+        blocks = -(-chains // together)
+        parameters, lines = [], []
+        for ((name, dtype, size), *_), count in zip(program.inputs, rows, strict=True):
+            parameters.append(f"const {dtype}* __restrict__ {name}_all")
+            row = f" + chain / {chains // count} * {size}" if count > 1 else ""
+            lines.append(f"const {dtype}* {name} = {name}_all{row};")
+        for name, dtype, size in filter(lambda array: array.size, program.outputs):
+            parameters.append(f"{dtype}* __restrict__ {name}_all")
+            stride, start = (chains, "chain") if together > 1 else (1, f"chain * {size}")
+            lines.append(f"Strided<{dtype}, i64, {stride}> {name}{{{name}_all + {start}}};")
+        # The smallest arrays go in shared memory, as far as that leaves room for enough blocks.
+        room = min(_SHARED_A_BLOCK, _SHARED_A_CORE // min(16, -(-blocks // self.cores)))
+        spilled = 0
+        for array in sorted(program.scratch, key=lambda array: array.bytes):
+            name, dtype, size = array
+            needed = -(-array.bytes * together // 128) * 128
+            if needed <= room:
+                room -= needed
+                lines.append(f"__shared__ {dtype} {name}_all[{size * together}];")
+            else:
+                lines.append(f"{dtype}* {name}_all = ({dtype}*)(SPILLED + {spilled});")
+                spilled += needed
+            lines.append(f"Strided<{dtype}, i32, {together}> {name}{{{name}_all + slot}};")
+        parameters += ["u8* scratch"] * (spilled > 0)
+        source = (
+            f"constexpr int LANES = {lanes}, CHAINS = {chains};",
+            '#include "cuda.h"',
+            f"#define SPILLED scratch + blockIdx.x * {spilled}ll",
+            f'extern "C" __global__ void __launch_bounds__(BLOCK) run({", ".join(parameters)}) {{',
+            *("PLACE;", *lines, program.body, "}"),
+        )
+        return Kernel("\n".join(source), blocks, threads, spilled, together > 1)
+
+    def launch(
+        self, program: Program, inputs: Sequence[jax.Array], chains: int
+    ) -> Sequence[jax.Array]:
+        kernel = self.kernel(program, [len(x) for x in inputs], chains)
+        types = [
+            jax.ShapeDtypeStruct(
+                (size, chains) if kernel.chain_minor else (chains, size), DTYPES[t]
+            )
+            for _, t, size in program.outputs
+            if size
+        ]
+        scratch = jax.ShapeDtypeStruct((kernel.blocks, kernel.scratch_bytes), np.uint8)
+        outputs = self.call(kernel, inputs, types + [scratch] * (kernel.scratch_bytes > 0))
+        return [x.T if kernel.chain_minor else x for x in outputs[: len(types)]]
+
+    def call(
+        self, kernel: Kernel, inputs: Sequence[jax.Array], outputs: Sequence[jax.ShapeDtypeStruct]
+    ) -> Sequence[jax.Array]:
+        """This target is internal to XLA. It passes the kernel the inputs, then the outputs."""
+        ptx = _start(kernel.source, self.capability).result()
+        escaped = ptx.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+        sizes = {"grid_x": kernel.blocks, "block_x": kernel.threads, "shared_mem_bytes": 0}
+        sizes |= dict.fromkeys(("grid_y", "grid_z", "block_y", "block_z"), 1)
+        numbers = ", ".join(f"{name} = {size} : i32" for name, size in sizes.items())
+        config = f'{{name = "run", kernel_type = "ptx", kernel_data = "{escaped}", {numbers}}}'
+        return jax.ffi.ffi_call(
+            "__gpu$xla.gpu.ptx", outputs, custom_call_api_version=1, legacy_backend_config=config
+        )(*inputs)

@@ -1,0 +1,76 @@
+"""The JAX primitive that runs a program. Under `vmap` it stays one launch, with more chains."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from jmcmc.engines.fused.program import Program
+from jmcmc.engines.fused.scalar import DTYPES
+
+
+class Machine(Protocol):
+    on_host: bool
+
+    def objection(self, program: Program, chains: int) -> str | None:
+        """Why XLA would do better, if it would."""
+
+    def prepare(self, program: Program, chains: int) -> str:
+        """Start compiling in the background. Returns how the chains will run."""
+
+    def launch(
+        self, program: Program, inputs: Sequence[jax.Array], chains: int
+    ) -> Sequence[jax.Array]:
+        """Run on `inputs` of shape (rows, size). Gives the outputs not empty, as (chains, size)."""
+
+
+# Every argument has a leading axis of rows. Each row serves an equal run of consecutive chains.
+chains_p = Primitive("fused_chains")
+chains_p.multiple_results = True
+
+
+def _launch(*args: jax.Array, program: Program, machine: Machine, chains: int) -> list[jax.Array]:
+    inputs = []
+    for (_, dtype, size), number, order, _ in program.inputs:
+        if number < len(args):
+            x = jnp.moveaxis(args[number], [1 + axis for axis in order], range(1, 1 + len(order)))
+            inputs.append(x.reshape(len(x), size).astype(DTYPES[dtype]))
+        else:  # As bytes, since a table may have 64-bit numbers even with x64 off.
+            table = np.moveaxis(program.tables[number - len(args)], order, range(len(order)))
+            inputs.append(jnp.asarray(table.ravel().view(np.uint8)[None]))
+    outputs = iter(machine.launch(program, inputs, chains))
+    return [
+        (next(outputs) if array.size else jnp.zeros(0))
+        .reshape(chains, *shape)
+        .astype(DTYPES[dtype])
+        for array, (shape, dtype) in zip(program.outputs, program.results, strict=True)
+    ]
+
+
+def _shapes(*args: Any, program: Program, machine: Machine, chains: int) -> list[Any]:
+    return [args[0].update(shape=(chains, *shape), dtype=DTYPES[t]) for shape, t in program.results]
+
+
+def _batch(
+    args: Sequence[jax.Array], axes: Sequence[int | None], *, chains: int, **params: Any
+) -> tuple[list[jax.Array], list[int]]:
+    size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
+
+    def fold(x: jax.Array, axis: int | None) -> jax.Array:
+        if axis is None and len(x) == 1:
+            return x
+        x = jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+        return x.reshape(size * x.shape[1], *x.shape[2:])
+
+    results = chains_p.bind(*map(fold, args, axes), chains=size * chains, **params)
+    return [x.reshape(size, chains, *x.shape[1:]) for x in results], [0] * len(results)
+
+
+chains_p.def_impl(_launch)
+chains_p.def_abstract_eval(_shapes)
+mlir.register_lowering(chains_p, mlir.lower_fun(_launch))
+batching.primitive_batchers[chains_p] = _batch

@@ -1,0 +1,98 @@
+"""From one chain's step to the body of its kernel."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jmcmc.engines.fused import scalar
+from jmcmc.engines.fused.emit import Emitter
+from jmcmc.engines.fused.read import read
+from jmcmc.engines.fused.scalar import DTYPES, Unsupported
+from jmcmc.engines.fused.tensor import storage
+from jmcmc.engines.fused.translate import Signature, Translator, Type
+
+
+class Array(NamedTuple):
+    """A flat array of one chain, under its name in the generated code."""
+
+    name: str
+    dtype: str
+    size: int
+
+    @property
+    def bytes(self) -> int:
+        return self.size * DTYPES[self.dtype].itemsize
+
+
+class Input(NamedTuple):
+    """An argument of the kernel, with its axes (but for those of length 1) in `order`."""
+
+    array: Array
+    argument: int
+    order: tuple[int, ...]
+    per_chain: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    body: str
+    inputs: list[Input]
+    outputs: list[Array]
+    scratch: list[Array]
+    tables: list[np.ndarray]  # further arguments, which are constants of the step
+    results: list[Type]
+    work: Counter[int]  # instructions a step, by the extent of the parallel loop they are in
+    exchanges: Counter[int]  # sums across lanes, likewise
+    largest_product: int
+
+
+def _types(arrays: Sequence[Any]) -> list[Type]:
+    names = {dtype: name for name, dtype in DTYPES.items()}
+    for array in arrays:
+        if array.dtype not in names:
+            raise Unsupported(f"numbers of type {array.dtype}")
+    return [(array.shape, names[array.dtype]) for array in arrays]
+
+
+def build(
+    step: Callable[..., Any],
+    shared: Sequence[jax.ShapeDtypeStruct],
+    carry: Sequence[jax.ShapeDtypeStruct],
+    record: Sequence[jax.ShapeDtypeStruct],
+    capacity: int,
+    on_host: bool,
+) -> Program:
+    """Translate `step(*shared, *carry, index) -> [*carry, *record]`."""
+    signature = Signature(_types(shared), _types(carry), _types(record), capacity)
+    block = read(step, [*shared, *carry, jax.ShapeDtypeStruct((), np.int32)])
+    # One update after another is quick on the host, and slow on a GPU.
+    translator = Translator(signature, scatter_as_sums=32 if on_host else 512)
+    emitter = Emitter(vectors=on_host)
+    with scalar.new_graph():
+        emitter.block(translator.kernel(block))
+    results = [*signature.carry, *(((capacity, *shape), t) for shape, t in signature.record)]
+    return Program(
+        body="\n".join(emitter.lines),
+        inputs=[
+            Input(
+                Array(name, x.dtype, x.size or 0),
+                *x.attr,
+                0 < x.attr[0] - len(shared) <= len(carry),
+            )
+            for x, name in emitter.inputs.items()
+        ],
+        outputs=[
+            Array(f"out{k}", storage(t), math.prod(shape)) for k, (shape, t) in enumerate(results)
+        ],
+        scratch=[Array(name, x.dtype, x.size or 0) for name, x in emitter.arrays.items()],
+        tables=list(translator.tables.values()),
+        results=results,
+        work=emitter.work,
+        exchanges=emitter.exchanges,
+        largest_product=translator.largest_product,
+    )

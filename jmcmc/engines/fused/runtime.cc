@@ -1,0 +1,112 @@
+// The one handler that XLA calls on the host. It spreads a kernel's chains over XLA's threads.
+
+#include <sched.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "host.h"
+#include "xla/ffi/api/c_api.h"
+
+typedef void Kernel(char** buffers, const i64* rows, char* scratch);
+
+// Python's: waits for a kernel's compiler, and gives the kernel, or else null and a message.
+extern "C" { Kernel* (*wait_for)(u64 id, char* message, int capacity); }
+
+namespace {
+
+struct Known { u64 id; Kernel* kernel; Known* next; } *known;
+
+// Each buffer has a row for each chain, or for each run of chains that share it.
+struct Launch {
+  Kernel* kernel;
+  i64 chains, batch, scratch_bytes, count, next, finished, holders;
+  char** buffers;
+  i64* chains_a_row;
+};
+
+i64 add(i64* counter, i64 amount) { return __atomic_fetch_add(counter, amount, __ATOMIC_ACQ_REL); }
+
+void let_go(Launch* launch) {
+  if (add(&launch->holders, -1) == 1) free(launch);
+}
+
+// Run chains until none is left. A thread that starts late finds none, and touches no buffer.
+void work(Launch* launch) {
+  char* scratch = (char*)aligned_alloc(64, launch->scratch_bytes);
+  i64 rows[launch->count], start;
+  while (scratch && (start = add(&launch->next, launch->batch)) < launch->chains) {
+    i64 end = start + launch->batch < launch->chains ? start + launch->batch : launch->chains;
+    for (i64 chain = start; chain < end; chain++) {
+      for (i64 k = 0; k < launch->count; k++) rows[k] = chain / launch->chains_a_row[k];
+      launch->kernel(launch->buffers, rows, scratch);
+    }
+    add(&launch->finished, end - start);
+  }
+  free(scratch);
+}
+
+void help(void* launch) {
+  work((Launch*)launch);
+  let_go((Launch*)launch);
+}
+
+XLA_FFI_Error* fail(XLA_FFI_CallFrame* frame, const char* message) {
+  XLA_FFI_Error_Create_Args args = {XLA_FFI_Error_Create_Args_STRUCT_SIZE, nullptr, message,
+                                    XLA_FFI_Error_Code_INTERNAL};
+  return frame->api->XLA_FFI_Error_Create(&args);
+}
+
+bool succeeded(XLA_FFI_CallFrame* frame, XLA_FFI_Error* error) {
+  XLA_FFI_Error_Destroy_Args args = {XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, nullptr, error};
+  if (error) frame->api->XLA_FFI_Error_Destroy(&args);
+  return !error;
+}
+
+Kernel* find(u64 id, char* message, int capacity) {
+  for (Known* entry = __atomic_load_n(&known, __ATOMIC_ACQUIRE); entry; entry = entry->next)
+    if (entry->id == id) return entry->kernel;
+  Kernel* kernel = wait_for(id, message, capacity);
+  if (Known* entry = kernel ? (Known*)malloc(sizeof(Known)) : nullptr) {
+    *entry = {id, kernel, __atomic_load_n(&known, __ATOMIC_ACQUIRE)};
+    __atomic_store_n(&known, entry, __ATOMIC_RELEASE);  // A lost race costs one more look-up.
+  }
+  return kernel;
+}
+
+}  // namespace
+
+extern "C" XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
+  if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
+    XLA_FFI_Metadata* metadata = ((XLA_FFI_Metadata_Extension*)frame->extension_start)->metadata;
+    metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
+    return nullptr;
+  }
+  // Attributes come sorted by name: chains, kernel, scratch_bytes, threads.
+  auto attribute = [&](int k) { return *(i64*)((XLA_FFI_Scalar*)frame->attrs.attrs[k])->value; };
+  char message[2048] = "the fused engine ran out of memory";
+  i64 chains = attribute(0), threads = attribute(3), count = frame->args.size + frame->rets.size;
+  Kernel* kernel = find(attribute(1), message, sizeof message);
+  Launch* launch = kernel ? (Launch*)malloc(sizeof(Launch) + 16 * count) : nullptr;
+  if (!launch) return fail(frame, message);
+  char** buffers = (char**)(launch + 1);
+  *launch = {kernel, chains, 1 + chains / (16 * threads), attribute(2), count, 0, 0, 1, buffers,
+             (i64*)(buffers + count)};
+  for (i64 k = 0, inputs = frame->args.size; k < count; k++) {
+    auto buffer = (XLA_FFI_Buffer*)(k < inputs ? frame->args.args[k] : frame->rets.rets[k - inputs]);
+    buffers[k] = (char*)buffer->data;
+    launch->chains_a_row[k] = chains / buffer->dims[0];
+  }
+  for (i64 thread = 1; thread < threads; thread++) {
+    XLA_FFI_ThreadPool_Schedule_Args args = {XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, nullptr,
+                                             frame->ctx, help, launch};
+    add(&launch->holders, 1);
+    if (!succeeded(frame, frame->api->XLA_FFI_ThreadPool_Schedule(&args))) let_go(launch);
+  }
+  work(launch);
+  // Only if this thread got no memory are any chains left. Then nobody may start them.
+  i64 started = add(&launch->next, chains);
+  for (int tries = 0; add(&launch->finished, 0) < (started < chains ? started : chains); tries++)
+    tries < 4000 ? sched_yield() : usleep(100);
+  let_go(launch);
+  return started < chains ? fail(frame, message) : nullptr;
+}
