@@ -123,7 +123,11 @@ def reductions(v):
         },
         "axes": [(v.wide * v.s).sum(0), (v.square * v.s).sum(1), v.cube.min((0, 2)), v.cube.sum(1)],
         "others": [v.z.prod(), (v.y > 1).any(), (v.y > -2).all(), (v.y > 0).sum(), v.a.max()],
-        "argmax": [v.cube.argmax(1), v.a.argmax(), lax.reduce(v.p, np.int32(5), lax.bitwise_xor, [0])],
+        "argmax": [
+            v.cube.argmax(1),
+            v.a.argmax(),
+            lax.reduce(v.p, np.int32(5), lax.bitwise_xor, [0]),
+        ],
         "gradient of max": jax.grad(lambda y: (jnp.exp(y) * v.s + 1).max())(v.y),
         "running": [
             v.x.cumsum(),

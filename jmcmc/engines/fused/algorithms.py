@@ -11,6 +11,7 @@ from jmcmc.engines.fused.indexing import unravel, view
 from jmcmc.engines.fused.read import Op
 from jmcmc.engines.fused.scalar import Index, Node, Unsupported, apply, as_node, const, select
 from jmcmc.engines.fused.tensor import (
+    COSTLY,
     SMALL,
     Indices,
     Shape,
@@ -59,7 +60,10 @@ def dot_general(op: Op, left: Tensor, right: Tensor) -> Tensor:
     left_free = len(left.shape) - len(reduced) - len(op.attrs.get("lhs_batching_dimensions", ()))
     a, b = factor(left, "lhs", 0), factor(right, "rhs", left_free)
     times, plus = operation("multiply", dtype), operation("add", dtype)
-    return reduction(plus, dtype, shape, reduced, lambda i, k: apply(times, a(i, k), b(i, k)))
+    product = reduction(plus, dtype, shape, reduced, lambda i, k: apply(times, a(i, k), b(i, k)))
+    if not is_one_pass(shape, reduced):
+        product.effort = 4 * math.prod(reduced)
+    return product
 
 
 def reduce(op: Op, args: Sequence[Tensor], merge: Function, simple: str | None) -> Sequence[Tensor]:
@@ -163,6 +167,12 @@ def _transposed(x: Tensor) -> Tensor:
     return view(x, (*batch, columns, rows), lambda index: (*index[:-2], index[-1], index[-2]))
 
 
+def _row(like: Tensor, element: Callable[[Indices], Node]) -> Tensor:
+    row = Tensor((*like.shape[:-2], 1, like.shape[-1]), like.dtype, element)
+    row.effort = 0 if like.small else COSTLY
+    return row
+
+
 def _by_rows(
     shape: Shape, dtype: str, row: Callable[[Index, Tensor], Tensor], backward: bool = False
 ) -> Tensor:
@@ -177,7 +187,7 @@ def _by_rows(
 
 def cholesky(op: Op, a: Tensor) -> Tensor:
     """The factor is NaN throughout if the matrix is not positive definite."""
-    *batch, n, _ = a.shape
+    n = a.shape[-1]
     a = _transposed(a.reusable) if op.attrs.get("lower") else a.reusable
 
     def row(j: Index, upper: Tensor) -> Tensor:
@@ -192,8 +202,8 @@ def cholesky(op: Op, a: Tensor) -> Tensor:
             value = rest[index] / apply("sqrt", rest[(*index[:-1], j)])
             return select(_before(index[-1], j), const(0, a.dtype), value)
 
-        rest = Tensor((*batch, 1, n), a.dtype, remainder).computed
-        return Tensor(rest.shape, a.dtype, scaled)
+        rest = _row(a, remainder).computed
+        return _row(a, scaled)
 
     def checked(index: Indices) -> Node:  # A failure in any row reaches the last pivot.
         return select(apply("gt", upper[(*index[:-2], n - 1, n - 1)], 0), upper[index], math.nan)
@@ -209,7 +219,7 @@ def triangular_solve(op: Op, a: Tensor, b: Tensor) -> Tensor:
     lower = op.attrs["lower"] != flip
     a = _transposed(a.reusable) if flip else a.reusable
     b = b.reusable if left else _transposed(b.reusable)
-    *batch, n, columns = b.shape
+    n = b.shape[-2]
 
     def row(j: Index, x: Tensor) -> Tensor:
         def element(index: Indices) -> Node:
@@ -220,7 +230,7 @@ def triangular_solve(op: Op, a: Tensor, b: Tensor) -> Tensor:
             rest = b[(*index[:-2], j, index[-1])] - total("add", b.dtype, (n,), term, index)
             return rest if op.attrs["unit_diagonal"] else rest / a[(*index[:-2], j, j)]
 
-        return Tensor((*batch, 1, columns), b.dtype, element)
+        return _row(b, element)
 
     x = _by_rows(b.shape, b.dtype, row, backward=not lower)
     return x if left else _transposed(x)

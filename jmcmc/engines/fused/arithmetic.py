@@ -65,6 +65,9 @@ def _ordered_bits(x: Node) -> Node:
 
 def _divide(op: str, a: Node, b: Node) -> Node:
     if a.dtype[0] == "f":
+        is_logistic = op == "divide" and a is const(1, a.dtype) and b.op == "add" and b.args[1] is a
+        if is_logistic and b.args[0].op == "exp":
+            return _logistic(apply("negate", b.args[0].args[0]))
         return apply("fmod" if op == "remainder" else op, a, b)
     by_zero = apply("eq", b, 0)
     all_ones = apply("not", const(0, a.dtype))
@@ -75,6 +78,12 @@ def _divide(op: str, a: Node, b: Node) -> Node:
         result = apply(op, a, select(by_zero | by_minus_one, const(1, a.dtype), b))
         result = select(by_minus_one, apply("negate", result), result)
     return select(by_zero, all_ones if op == "divide" else a, result)
+
+
+def _logistic(x: Node) -> Node:
+    """In this form it shares its exponential with `logaddexp`, whose derivative it is."""
+    small = apply("exp", apply("negate", _abs(x)))
+    return select(apply("lt", x, 0), small, 1) * (const(1, x.dtype) / (small + 1))
 
 
 def _shift(op: str, kind: str, a: Node, b: Node) -> Node:
@@ -99,9 +108,13 @@ def _power(x: Node, y: Node) -> Node:
 
 
 def _abs(x: Node) -> Node:
-    return (
-        apply("abs", x) if x.dtype[0] == "f" else select(apply("lt", x, 0), apply("negate", x), x)
-    )
+    if x.dtype[0] != "f":
+        return select(apply("lt", x, 0), apply("negate", x), x)
+    if x.op == "negate":
+        return _abs(x.args[0])
+    if x.op == "subtract":  # |a - b| and |b - a| become one node.
+        x = apply("subtract", *sorted(x.args, key=lambda arg: arg.serial))
+    return apply("abs", x)
 
 
 def _sign(x: Node) -> Node:
@@ -149,7 +162,7 @@ ELEMENTWISE: dict[str, Callable[..., Node]] = {
     "select": select,
     "clamp": lambda low, x, high: _plain("minimum", _plain("maximum", x, low), high),
     "is_finite": lambda x: apply("lt", apply("abs", x), math.inf),
-    "logistic": lambda x: const(1, x.dtype) / (apply("exp", apply("negate", x)) + 1),
+    "logistic": _logistic,
 }
 
 # Rough counts of instructions, for deciding what to store and how many threads to use.

@@ -27,6 +27,7 @@ template <class T, class Offset, Offset stride> struct Strided {
 #define FILL(array, value, n) \
   { SYNC(); for (int i = lane; i < n; i += LANES) array[i] = value; SYNC(); }
 #define COPY(to, from, n) FILL(to, from[i], n)
+#define ACCUMULATE(array, places, amounts, n) accumulate(array, places, amounts, n, lane, team)
 #define ACROSS(T, total, part, merged) total = across(part, team, [](T a, T b) { return T(merged); })
 
 FUNCTION void synchronize(u32 team) {
@@ -48,6 +49,24 @@ template <class T, class F> FUNCTION T across(T x, u32 team, F merge) {
     for (int warp = 1; warp < BLOCK / 32; warp++) x = merge(x, warps[warp]);
   }
   return x;
+}
+
+// One warp adds the amounts. Lanes that hit the same place take turns: atomics would make the
+// order of additions, and so the result, differ from run to run.
+template <class A, class P, class B>
+FUNCTION void accumulate(A array, P places, B amounts, int n, int lane, u32 team) {
+  synchronize(team);
+  for (int first = 0; first < n && lane < 32; first += LANES < 32 ? LANES : 32) {
+    const int i = first + lane, place = i < n ? places[i] : -1;
+    const auto amount = amounts[i < n ? i : 0];
+    const u32 earlier = LANES == 1 ? 0 : __match_any_sync(team, place) & ((1u << threadIdx.x) - 1);
+    int wait = place < 0 ? -1 : __popc(earlier);
+    do {
+      if (wait-- == 0) array[place] += amount;
+      if (LANES > 1) __syncwarp(team);
+    } while (LANES > 1 && __any_sync(team, wait >= 0));
+  }
+  synchronize(team);
 }
 
 namespace m {

@@ -25,7 +25,7 @@ class Kernel(NamedTuple):
     source: str
     blocks: int
     threads: int
-    scratch_bytes: int  # in global memory, for each block
+    scratch_bytes: int  # in global memory
     chain_minor: bool  # whether the outputs have the chains on their last axis
 
 
@@ -127,7 +127,15 @@ class Cuda:
                 lines.append(f"{dtype}* {name}_all = ({dtype}*)(SPILLED + {spilled});")
                 spilled += needed
             lines.append(f"Strided<{dtype}, i32, {together}> {name}{{{name}_all + slot}};")
-        parameters += ["u8* scratch"] * (spilled > 0)
+        # After each block's own memory comes that of each data set.
+        sets = max(n for n, x in zip(rows, program.inputs, strict=True) if not x.per_chain)
+        scratch_bytes = blocks * spilled
+        for array in program.common:
+            name, dtype, size = array
+            start = f"({dtype}*)(scratch + {scratch_bytes}ll) + chain / {chains // sets} * {size}"
+            lines.append(f"{dtype}* {name} = {start};")
+            scratch_bytes += -(-array.bytes * sets // 128) * 128
+        parameters += ["u8* scratch"] * (scratch_bytes > 0)
         source = (
             f"constexpr int LANES = {lanes}, CHAINS = {chains};",
             '#include "cuda.h"',
@@ -135,7 +143,7 @@ class Cuda:
             f'extern "C" __global__ void __launch_bounds__(BLOCK) run({", ".join(parameters)}) {{',
             *("PLACE;", *lines, program.body, "}"),
         )
-        return Kernel("\n".join(source), blocks, threads, spilled, together > 1)
+        return Kernel("\n".join(source), blocks, threads, scratch_bytes, together > 1)
 
     def launch(
         self, program: Program, inputs: Sequence[jax.Array], chains: int
@@ -148,7 +156,7 @@ class Cuda:
             for _, t, size in program.outputs
             if size
         ]
-        scratch = jax.ShapeDtypeStruct((kernel.blocks, kernel.scratch_bytes), np.uint8)
+        scratch = jax.ShapeDtypeStruct((kernel.scratch_bytes // 128, 128), np.uint8)
         outputs = self.call(kernel, inputs, types + [scratch] * (kernel.scratch_bytes > 0))
         return [x.T if kernel.chain_minor else x for x in outputs[: len(types)]]
 

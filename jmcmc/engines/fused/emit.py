@@ -20,6 +20,8 @@ _INFIX = {
     **{"and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>"},
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
+_SHARP = ("store", "floor", "ceil", "rint", "round", "fmod")
+_WARP = 32
 _USUAL_TRIPS = 8  # a guess, for weighing a loop whose length is known only at run time
 _LONGEST_SUM = 4096  # Longer sums are added up in blocks, to keep rounding errors small.
 
@@ -40,17 +42,24 @@ def literal(node: Node) -> str:
 
 
 class Emitter:
-    def __init__(self, vectors: bool) -> None:
+    def __init__(self, vectors: bool, invariant: Sequence[Node]) -> None:
+        """`invariant` has the nodes that are the same for all steps, and so for all chains."""
         self.vectors = vectors
         self.lines: list[str] = []
         self.inputs: dict[Node, str] = {}
         self.arrays: dict[str, Node] = {}  # scratch memory, by name
+        self.common = {  # memory that chains with the same data may share
+            node: f"c{k}"
+            for k, node in enumerate(invariant)
+            if node.op == "store" and node.args[0].op == "fill" and not node.args[0].attr
+        }
         self.work: Counter[int] = Counter()  # instructions a step, by their loop's extent
         self.exchanges: Counter[int] = Counter()  # sums across lanes, likewise
         self.names: dict[Node, str] = {}
         self.results: dict[Node, list[str]] = {}
         self.spare: defaultdict[tuple[str, int | None], list[str]] = defaultdict(list)
         self.in_vectors: set[str] = set()
+        self.by_reciprocal: set[Node] = set()
         self.parallel: Node | None = None  # the index of the parallel loop that is open
         self.extent, self.weight, self.count = 1, 1 / _USUAL_TRIPS, 0
 
@@ -112,6 +121,8 @@ class Emitter:
             text = f"{self.name(array)}[{self.name(where)}]"
             if vector:
                 text = f"load<W>({self.name(array)}, {self.address(where)})"
+        elif node in self.by_reciprocal:
+            text = f"{self.name(node.args[0])} * (1 / {self.name(node.args[1])})"
         elif node.op == "affine":
             terms = zip(node.attr[0], node.args, strict=True)
             text = " + ".join([*(f"{k} * {self.name(x)}" for k, x in terms), str(node.attr[1])])
@@ -194,12 +205,14 @@ class Emitter:
             node = nodes[0]
             dead = [x for x in dict.fromkeys(needs) if x in owned and last_use[x] == k]
             dying = set(dead)
-            if dying and node.op in ("store", "reduce", "while"):
+            if dying and node.op in schedule.LOOPS:
                 dying.difference_update(*map(schedule.reads, nodes))
             offered = set(dying)
             match node.op:
                 case "store" | "reduce":
                     self.loops(nodes, dying)
+                case "accumulate":
+                    self.accumulate(node, dying)
                 case "while":
                     self.while_(node, dying)
                 case "case":
@@ -219,6 +232,12 @@ class Emitter:
     def release(self, names: Sequence[str]) -> None:
         for name in names:
             self.spare[self.arrays[name].dtype, self.arrays[name].size].append(name)
+
+    def accumulate(self, node: Node, dying: set[Node]) -> None:
+        array, places, amounts = node.args
+        name = self.names[node] = self.take(array, dying)
+        self.line(f"ACCUMULATE({name}, {self.name(places)}, {self.name(amounts)}, {places.size});")
+        self.work[_WARP] += 40 * self.weight * (places.size or 0) / _WARP
 
     def while_(self, node: Node, dying: set[Node]) -> None:
         params, following = node.attr, schedule.body(node)
@@ -260,13 +279,13 @@ class Emitter:
         stores = [node for node in nodes if node.op == "store"]
         sums = [node for node in nodes if node.op == "reduce"]
         for node in stores:
-            self.names[node] = self.take(node.args[0], dying)
+            self.names[node] = self.common.get(node) or self.take(node.args[0], dying)
         for node in sums:
             vector = any(map(self.is_vector, schedule.reads(node)))
             start = self.value(neutral(node.attr, node.dtype), vector)
             self.names[node] = self.declare(node.dtype, start, vector)
         targets = {node: self.names[node] for node in nodes}
-        synchronize = any(targets[node] in self.arrays for node in stores)
+        synchronize = any(node.args[0].op != "output" for node in stores)
         contents = _contents(nodes)
         longest = max((x.bound[-1].attr[0] for x in contents if x.bound), default=0)
         if synchronize:
@@ -320,6 +339,7 @@ class Emitter:
             if node.attr == "add" and node.dtype == "f32" and extent > _LONGEST_SUM
         }
         self.parallel, self.extent = index, extent
+        self.by_reciprocal = _by_reciprocal(list(targets), index)
         with self.scope(f"PARALLEL({i}, {extent})", names):
             self.line(f"INDEX({i}, {extent});")
             self.nest((), {node: blocked.get(name, name) for node, name in targets.items()}, False)
@@ -329,7 +349,7 @@ class Emitter:
                 )
         for whole, part in blocked.items():
             self.line(f"{whole} += {part};")
-        self.parallel, self.extent = None, 1
+        self.parallel, self.extent, self.by_reciprocal = None, 1, set()
 
     def finish(self, node: Node, name: str) -> None:
         """What one iteration does to the array or the running total `name`."""
@@ -348,6 +368,22 @@ class Emitter:
                 self.line(f"store<W>({name}, {self.address(where)}, {self.value(x, True)});")
             else:
                 self.line(f"{name}[{self.name(where)}] = {self.name(x)};")
+
+
+def _by_reciprocal(loops: Sequence[Node], index: Node) -> set[Node]:
+    """The divisions by one number throughout a loop, where a last bit's error can only blur a sum."""
+    body = schedule.inside([x for loop in loops for x in schedule.body(loop)], [index])
+    sharp = [x for x in (*loops, *body) if x.op in _SHARP or x.dtype[0] != "f"]
+    sharp = [x for x in sharp if not _tests_nan_or_sign(x)]
+    exact = set(schedule.inside([arg for x in sharp for arg in x.args], [index]))
+    divisions = (x for x in body if x.op == "divide" and index not in x.args[1].free)
+    return {x for x in divisions if x.dtype[0] == "f" and x not in exact}
+
+
+def _tests_nan_or_sign(x: Node) -> bool:
+    return x.op in scalar.COMPARISONS and (
+        x.args[1] is x.args[0] or x.args[1].attr == 0 == len(x.args[1].args)
+    )
 
 
 def _contents(loops: Sequence[Node]) -> list[Node]:

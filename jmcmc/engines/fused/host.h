@@ -63,6 +63,9 @@ alignas(64) static const i32 COUNTING[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11,
 #define SYNC()
 #define COPY(to, from, n) MEMCPY(to, from, n * sizeof *to)
 #define FILL(array, value, n) fill<vector_width(n, 8 * sizeof *array), n>(array, value)
+#define ACCUMULATE(array, places, amounts, n) \
+  for (int i = 0; i < n; i++)                 \
+    if (places[i] >= 0) array[places[i]] += amounts[i]
 #define ACROSS(T, total, vector, merged) \
   total = across(vector, [](auto a, auto b) __attribute__((always_inline)) { return decltype(a)(merged); })
 
@@ -138,33 +141,43 @@ VECTOR rint(V x) {
 VECTOR floor(V x) { return rint(x) > x ? rint(x) - 1 : rint(x); }
 VECTOR ceil(V x) { return -floor(-x); }
 
-// Split exp(x) into (1 + result) * low * high, where low and high are powers of two.
-VECTOR split_exp(V x, V& low, V& high) {
+// x 2^n, for a whole n. In two halves, so that it overflows and underflows as it should.
+VECTOR scale(V x, V n) {
+#ifdef __AVX512VL__
+  if constexpr (sizeof(V) >= 16) {
+    if constexpr (SINGLE) asm("vscalefps %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));
+    else asm("vscalefpd %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));
+    return x;
+  }
+#endif
+  Bits<V> power = (Bits<V>)(n + ROUNDER<T>) - (Bits<V>)splat<V>(ROUNDER<T>), half = power >> 1;
+  return x * (V)((half + BIAS<T>) << FRACTION_BITS<T>) * (V)((power - half + BIAS<T>) << FRACTION_BITS<T>);
+}
+
+// Split exp(x) into (1 + result) 2^n.
+VECTOR split_exp(V x, V& n) {
   constexpr T limit = SINGLE ? 110 : 750;
   x = x > limit ? splat<V>(limit) : x;
   x = x < -limit ? splat<V>(-limit) : x;
-  V rounded = x * T(1.44269504088896340736) + ROUNDER<T>, n = rounded - ROUNDER<T>;
-  V r = x - n * LOG2_HIGH<T> - n * LOG2_LOW<T>;
-  Bits<V> power = (Bits<V>)rounded - (Bits<V>)splat<V>(ROUNDER<T>), half = power >> 1;
-  low = (V)((half + BIAS<T>) << FRACTION_BITS<T>);
-  high = (V)((power - half + BIAS<T>) << FRACTION_BITS<T>);
-  V series = splat<V>(1. / 5040);  // Taylor's, as |r| < 0.35
+  n = x * T(1.44269504088896340736) + ROUNDER<T> - ROUNDER<T>;
+  V r = x - n * LOG2_HIGH<T> - n * LOG2_LOW<T>, square = r * r;
+  V series = r * T(1. / 5040) + T(1. / 720);  // Taylor's, as |r| < 0.35
   if constexpr (!SINGLE) {
-    V tail = ((r * (1. / 6227020800) + 1. / 479001600) * r + 1. / 39916800) * r + 1. / 3628800;
-    series += ((tail * r + 1. / 362880) * r + 1. / 40320) * r;
+    V tail = (r * (1. / 6227020800) + 1. / 479001600) * square + (r * (1. / 39916800) + 1. / 3628800);
+    series += (tail * square + (r * (1. / 362880) + 1. / 40320)) * square;
   }
-  series = ((series * r + T(1. / 720)) * r + T(1. / 120)) * r + T(1. / 24);
-  return ((series * r + T(1. / 6)) * r + T(0.5)) * (r * r) + r;
+  series = (series * square + (r * T(1. / 120) + T(1. / 24))) * square + (r * T(1. / 6) + T(0.5));
+  return series * square + r;
 }
 
 VECTOR exp(V x) {
-  V low, high, rest = split_exp(x, low, high);
-  return (rest * low + low) * high;
+  V n, rest = split_exp(x, n);
+  return scale(1 + rest, n);
 }
 
 VECTOR expm1(V x) {
-  V low, high, rest = split_exp(x, low, high), scale = low * high;
-  return x > 40 ? (rest * low + low) * high : x == 0 ? x : rest * scale + (scale - 1);
+  V n, rest = split_exp(x, n), power = scale(splat<V>(1), n);
+  return x > 40 ? scale(1 + rest, n) : x == 0 ? x : rest * power + (power - 1);
 }
 
 VECTOR tanh(V x) {

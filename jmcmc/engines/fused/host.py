@@ -83,7 +83,7 @@ def source(program: Program) -> tuple[str, int]:
     for k, (name, dtype, size) in enumerate(arrays):
         lines.append(f"{dtype}* __restrict {name} = ({dtype}*)buffers[{k}] + rows[{k}] * {size};")
     offset = 0
-    for array in program.scratch:
+    for array in (*program.scratch, *program.common):
         lines.append(f"{array.dtype}* {array.name} = ({array.dtype}*)(scratch + {offset});")
         offset += -(-array.bytes // 64) * 64
     return "\n".join([*lines, program.body, "}"]), max(offset, 64)

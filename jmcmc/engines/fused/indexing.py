@@ -1,5 +1,6 @@
 """The operations that move elements about, as the StableHLO specification defines them."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from jmcmc.engines.fused.tensor import (
     from_array,
     from_node,
     is_constant,
+    is_one_pass,
     reduction,
     replace,
     row_major,
@@ -99,26 +101,30 @@ def dynamic_update_slice(op: Op, x: Tensor, update: Tensor, *starts: Tensor) -> 
 
 
 def _patchwork(
-    shape: Shape, dtype: str, axes: Sequence[int], element: Callable[[Indices], Node], array: Node
+    stored: Tensor,
+    axes: Sequence[int],
+    element: Callable[[Indices], Node],
+    direct: Callable[[Indices], bool],
 ) -> Tensor:
-    """A tensor that is put together from pieces along `axes`.
+    """A tensor that is `stored` piece by piece along `axes`. A small piece is reached directly."""
 
-    A constant index there goes straight to its piece. Any other reads `array`, which has them all.
-    """
-    stored = from_array(shape, dtype, array)
-    return Tensor(
-        shape, dtype, lambda i: element(i) if is_constant(i[axis] for axis in axes) else stored[i]
-    )
+    def either(index: Indices) -> Node:
+        known = is_constant(index[axis] for axis in axes)
+        return element(index) if known and direct(index) else stored[index]
+
+    return Tensor(stored.shape, stored.dtype, either)
 
 
 def concatenate(op: Op, *parts: Tensor) -> Tensor:
     axis, shape, dtype = op.attrs["dimension"], op.shapes[0], op.dtypes[0]
     starts = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
 
+    def piece(index: Indices) -> int:
+        return bisect.bisect(starts, scalar.span(index[axis])[0]) - 1
+
     def element(index: Indices) -> Node:
-        i = scalar.span(index[axis])[0]
-        k = next(k for k in range(len(parts)) if i < starts[k + 1])
-        return parts[k][replace(index, axis, i - starts[k])]
+        k = piece(index)
+        return parts[k][replace(index, axis, affine([(1, index[axis])], -starts[k]))]
 
     if shape[axis] <= SMALL:
         return Tensor(shape, dtype, by_cases([axis], shape, element))
@@ -126,7 +132,9 @@ def concatenate(op: Op, *parts: Tensor) -> Tensor:
     for part, start in zip(parts, starts[:-1], strict=True):
         corner = replace([0] * len(shape), axis, start)
         array = write(array, part, lambda index: address(shape, shifted(index, corner)))  # noqa: B023
-    return _patchwork(shape, dtype, [axis], element, array)
+    return _patchwork(
+        from_array(shape, dtype, array), [axis], element, lambda index: parts[piece(index)].small
+    )
 
 
 def pad(op: Op, x: Tensor, value: Tensor) -> Tensor:
@@ -155,7 +163,7 @@ def pad(op: Op, x: Tensor, value: Tensor) -> Tensor:
             shape, [affine([(steps[a], i)], lows[a]) for a, i in enumerate(shifted(index, first))]
         ),
     )
-    return _patchwork(shape, x.dtype, axes, element, array)
+    return _patchwork(from_array(shape, x.dtype, array), axes, element, lambda _: x.small)
 
 
 class _Windows:
@@ -211,13 +219,9 @@ def scatter(
     starts: Tensor,
     updates: Tensor,
     merge: Callable[[Node, Node], Node],
-    as_sums: bool,
+    adds: bool,
 ) -> Tensor:
-    """A window that does not fit is dropped whole, as XLA does.
-
-    With `as_sums`, each element of `x` adds up the updates that land on it, which is more work than
-    applying them one by one, but runs in parallel.
-    """
+    """A window that does not fit is dropped whole, as XLA does. `adds` if `merge` is a sum."""
     windows = _Windows(op, _SCATTER, len(x.shape), starts)
     window = [1] * len(x.shape)
     for axis, source in zip(windows.offset_axes, windows.window_axes, strict=True):
@@ -251,17 +255,22 @@ def scatter(
         new = from_node(scalar.select(fits, merge(old, updates[index]), old))
         return [updated(values[0], view(new, (1,) * len(x.shape), lambda _: ()), place)]
 
+    def flat_target(index: Indices) -> Node:
+        fits, place = target(index)
+        return scalar.select(fits, as_node(address(x.shape, place)), -1)
+
     if updates.size == 0:
         return x
-    if not (x.small and updates.size > SMALL):
-        updates = updates.reusable
-    if (
-        as_sums
-        and starts.dtype in ("i32", "i64")
-        and all(window[a] == 1 for a in windows.start_axes)
-    ):
+    single = starts.dtype in ("i32", "i64") and all(window[a] == 1 for a in windows.start_axes)
+    if adds and single and (x.small or is_one_pass(x.shape, updates.shape)):
+        # Each of a few elements adds up what lands on it, in the loop that makes the updates.
         sums = reduction("add", x.dtype, x.shape, updates.shape, landing)
         return Tensor(x.shape, x.dtype, lambda index: x[index] + sums[index]).computed
+    if adds and not x.small and updates.size > 4:
+        places = Tensor(updates.shape, "i32", flat_target)
+        args = to_array(x), places.stored, updates.stored
+        added = scalar.make("accumulate", x.dtype, args, bound=(scalar.region(),), size=x.size)
+        return from_array(x.shape, x.dtype, added)
     updates = updates.reusable
     if updates.size <= 4:
         for flat in range(updates.size):

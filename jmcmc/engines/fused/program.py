@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jmcmc.engines.fused import scalar
+from jmcmc.engines.fused import scalar, schedule
 from jmcmc.engines.fused.emit import Emitter
 from jmcmc.engines.fused.read import read
 from jmcmc.engines.fused.scalar import DTYPES, Unsupported
@@ -44,6 +44,7 @@ class Program:
     inputs: list[Input]
     outputs: list[Array]
     scratch: list[Array]
+    common: list[Array]  # scratch to which all chains with the same data write the same values
     tables: list[np.ndarray]  # further arguments, which are constants of the step
     results: list[Type]
     work: Counter[int]  # instructions a step, by the extent of the parallel loop they are in
@@ -70,11 +71,11 @@ def build(
     """Translate `step(*shared, *carry, index) -> [*carry, *record]`."""
     signature = Signature(_types(shared), _types(carry), _types(record), capacity)
     block = read(step, [*shared, *carry, jax.ShapeDtypeStruct((), np.int32)])
-    # One update after another is quick on the host, and slow on a GPU.
-    translator = Translator(signature, scatter_as_sums=32 if on_host else 512)
-    emitter = Emitter(vectors=on_host)
+    translator = Translator(signature)
     with scalar.new_graph():
-        emitter.block(translator.kernel(block))
+        loop, *stores = translator.kernel(block)
+        emitter = Emitter(vectors=on_host, invariant=schedule.reads(loop))
+        emitter.block([loop, *stores])
     results = [*signature.carry, *(((capacity, *shape), t) for shape, t in signature.record)]
     return Program(
         body="\n".join(emitter.lines),
@@ -90,6 +91,7 @@ def build(
             Array(f"out{k}", storage(t), math.prod(shape)) for k, (shape, t) in enumerate(results)
         ],
         scratch=[Array(name, x.dtype, x.size or 0) for name, x in emitter.arrays.items()],
+        common=[Array(name, x.dtype, x.size or 0) for x, name in emitter.common.items()],
         tables=list(translator.tables.values()),
         results=results,
         work=emitter.work,

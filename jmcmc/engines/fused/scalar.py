@@ -8,6 +8,7 @@ only `free` variables: the loops that it has to be inside. Besides arithmetic, t
     input, output, fill     a kernel's argument; its result; a new array (of one value, or of any)
     load                    (array, address)
     store                   (array, address, value, address, value, ...) for all `bound` indices
+    accumulate              (array, addresses, amounts): adds each amount, if its address is not -1
     reduce                  (term,) combined over all `bound` indices
     while                   (*initial values, *next values, *stores to outputs)
     case                    (selector, *results of the first branch, *of the second, ...)
@@ -16,6 +17,7 @@ only `free` variables: the loops that it has to be inside. Besides arithmetic, t
 
 import contextlib
 import functools
+import math
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -169,6 +171,12 @@ def apply(op: str, first: Node, *rest: Node | float) -> Node:
     if b.op == "const" and rest:
         if dtype == "bool" and op in ("and", "or"):
             return a if b.attr == (op == "and") else b
+        if (
+            op == "divide"
+            and dtype[0] == "f"
+            and abs(math.frexp(b.attr)[0]) == 0.5 < abs(b.attr) < 2**64
+        ):
+            return a * (1 / b.attr)
         if b.attr == _RIGHT_NEUTRAL.get(op):
             return a
     if a.span and b.span and rest and (known := _on_indices(op, a, b)):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jmcmc.engines.fused.scalar import Node
 
+LOOPS = ("reduce", "store", "accumulate", "while")
 _ALWAYS_KNOWN = ("const", "input", "output", "fill")
 
 
@@ -50,7 +51,7 @@ def changes(node: Node) -> Sequence[Node]:
     """The values that `node` starts from. It overwrites those that are arrays, or copies of them."""
     if node.op == "while":
         return node.args[: len(node.attr)]
-    return node.args[:1] if node.op == "store" else ()
+    return node.args[:1] if node.op in ("store", "accumulate") else ()
 
 
 def body(node: Node) -> Sequence[Node]:
@@ -99,7 +100,7 @@ def order(roots: Sequence[Node], known: Container[Node]) -> list[Statement]:
         ready = []
         for node in pending:
             if here.isdisjoint(needs[node]):
-                if node.op in ("reduce", "store", "while"):
+                if node.op in LOOPS:
                     ready.append(node)
                 else:
                     place([node])

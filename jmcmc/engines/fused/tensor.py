@@ -21,6 +21,7 @@ Indices = tuple[Index, ...]
 
 SMALL = 16  # A tensor of up to this many elements lives in registers.
 WIDE = 32  # An axis up to this long is unrolled beside a longer one.
+COSTLY = 32
 CHEAP = 6  # An element that takes up to this many instructions is recomputed, not stored.
 
 
@@ -34,6 +35,8 @@ class Tensor:
         self.array: Node | None = None  # if it is in memory, in the layout of `address`
         self.known: dict[Indices, Node] = {}
         self.height = 0  # how many lazy operations lie under it
+        self.effort = 0  # instructions an element, in the last run of elementwise operations
+        self.sources = frozenset([id(self)])  # the tensors that this run started from
         self.time = (0, 0)  # how many loops lie around it, and how many passes before it
 
     def __getitem__(self, index: Indices) -> Node:
@@ -50,17 +53,25 @@ class Tensor:
         other.time = self.time
         return other
 
+    @property
+    def costly(self) -> bool:
+        """Whether it is worth a loop even if it is small, as a few random numbers are."""
+        return self.size >= 4 and self.effort >= COSTLY
+
+    @functools.cached_property
+    def stored(self) -> Node:
+        """An array with its values."""
+        where = functools.partial(address, self.shape)
+        return self.array or write(blank(self.dtype, self.size), self, where)
+
     @functools.cached_property
     def in_memory(self) -> "Tensor":
-        if self.array:
-            return self
-        array = write(blank(self.dtype, self.size), self, functools.partial(address, self.shape))
-        return self.like(from_array(self.shape, self.dtype, array))
+        return self if self.array else self.like(from_array(self.shape, self.dtype, self.stored))
 
     @functools.cached_property
     def computed(self) -> "Tensor":
         """The same values, in registers or in memory."""
-        if self.small:
+        if self.small and not self.costly:
             return self.like(from_elements(self.shape, self.dtype, self.elements()))
         return self.in_memory
 
@@ -69,6 +80,8 @@ class Tensor:
         """The same values, cheap to ask for again and again."""
         if self.array or self.size == 0:
             return self
+        if self.small and self.costly:
+            return self.in_memory
         bound, points = grid(self.shape, always_loop=True)
         body = schedule.inside([self[point] for point in points], bound)
         cost = sum(math.inf if node.bound else COST.get(node.op, 1) for node in body)
@@ -150,7 +163,7 @@ def write(array: Node, values: Tensor, where: Callable[[Indices], Index]) -> Nod
     """`array`, with each element of `values` put at the address that `where` gives its index."""
     if values.size == 0:
         return array
-    bound, points = grid(values.shape)
+    bound, points = grid(values.shape, always_loop=values.costly)
     pairs = [(as_node(where(point)), scalar.cast(values[point], array.dtype)) for point in points]
     args = array, *itertools.chain.from_iterable(pairs)
     return make("store", array.dtype, args, bound=bound, size=array.size)
@@ -163,9 +176,7 @@ def to_array(tensor: Tensor) -> Node:
         if first.op == "const" and all(other is first for other in rest):
             dtype = storage(tensor.dtype)
             return make("fill", dtype, attr=scalar.cast(first, dtype), size=tensor.size)
-    array = tensor.in_memory.array
-    assert array is not None
-    return array
+    return tensor.stored
 
 
 def from_array(shape: Shape, dtype: str, array: Node) -> Tensor:

@@ -45,16 +45,7 @@ _ONE_RESULT: dict[str, Callable[..., Tensor]] = {
     "cholesky": algorithms.cholesky,
     "triangular_solve": algorithms.triangular_solve,
 }
-_PASSES = (
-    "reduce",
-    "dot_general",
-    "scatter",
-    "reduce_window",
-    "sort",
-    "triangular_solve",
-    "case",
-    "while",
-)
+_EFFORT = {name: arithmetic.COST[function] for name, function in arithmetic.LIBRARY.items()}
 
 
 class Signature(NamedTuple):
@@ -71,8 +62,8 @@ class Signature(NamedTuple):
 
 
 class Translator:
-    def __init__(self, signature: Signature, scatter_as_sums: int) -> None:
-        self.signature, self.scatter_as_sums = signature, scatter_as_sums
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
         self.tables: dict[tuple[bytes, Type], np.ndarray] = {}
         self.largest_product = 0  # multiplications in one operation
         self.depth = 1
@@ -131,16 +122,27 @@ class Translator:
     def timed(self, op: Op, args: list[Tensor], values: dict[int, Tensor]) -> list[Tensor]:
         """Do `op`, first storing any operand that would otherwise be computed in two places."""
         depth, passes = time = max((x.time for x in args), default=(0, 0))
-        if op.name == "case":
-            depth = self.depth
-        elif op.name != "while":
-            args = [x.reusable if x.time < time and not x.small else x for x in args]
-        if op.name in _PASSES and (op.name == "case" or not all(x.small for x in args)):
-            passes += self.is_pass(op, args)
+        depth = self.depth if op.name == "case" else depth
+        passes += _is_pass(op, args)
+        run = _elementwise_operands(op, args)
+        sources = frozenset().union(*(x.sources for x in run))
+
+        def prepared(x: Tensor) -> Tensor:
+            if x.small:  # A costly run ends where it meets other values.
+                return x.computed if x.costly and (x not in run or x.sources != sources) else x
+            return x.reusable if x.time < time and op.name != "while" else x
+
+        args = [prepared(x) for x in args]
+        run = _elementwise_operands(op, args)
         results = []
         for result in self.operate(op, args, values):
             if result not in args:
                 result.time = depth, passes
+                if run:
+                    result.effort = _EFFORT.get(op.name, 1) + max(x.effort for x in run)
+                    result.sources = frozenset().union(*(x.sources for x in run))
+                elif all(x.size == 1 for x in args) and op.name != "iota":
+                    result.sources = frozenset()
                 alike = [x for x in args if x.small == result.small]
                 if not op.regions or op.name == "reduce":
                     result.height = 1 + max((x.height for x in alike), default=0)
@@ -149,13 +151,6 @@ class Translator:
                     result = result.computed
             results.append(result)
         return results
-
-    def is_pass(self, op: Op, args: Sequence[Tensor]) -> bool:
-        """Whether the results are ready only after a loop of their own."""
-        if op.name not in ("reduce", "dot_general"):
-            return True
-        axes = op.attrs.get("dimensions") or op.attrs.get("lhs_contracting_dimensions", ())
-        return math.prod(args[0].shape[axis] for axis in axes) > SMALL
 
     def operate(self, op: Op, args: list[Tensor], values: dict[int, Tensor]) -> Sequence[Tensor]:
         def function(*scalars: Node) -> list[Node]:
@@ -189,9 +184,9 @@ class Translator:
             case "sort", _:
                 return algorithms.sort(op, args, function)
             case "scatter", [x, starts, updates]:
-                as_sums = _single_operation(op) == "add" and x.size <= self.scatter_as_sums
+                adds = _single_operation(op) == "add"
                 return [
-                    indexing.scatter(op, x, starts, updates, lambda *xs: function(*xs)[0], as_sums)
+                    indexing.scatter(op, x, starts, updates, lambda *xs: function(*xs)[0], adds)
                 ]
         return [_elementwise(op, args)]
 
@@ -234,6 +229,24 @@ class Translator:
         results = self.run(block, [], values)
         self.branch.pop()
         return results
+
+
+def _is_pass(op: Op, args: Sequence[Tensor]) -> bool:
+    """Whether the results of `op` are ready only after a loop of their own."""
+    if op.name in ("reduce", "dot_general"):
+        axes = op.attrs.get("dimensions") or op.attrs.get("lhs_contracting_dimensions", ())
+        return math.prod(args[0].shape[axis] for axis in axes) > SMALL
+    has_loop = bool(op.regions) or op.name in ("cholesky", "triangular_solve")
+    return op.name == "case" or (has_loop and not all(x.small for x in args))
+
+
+def _elementwise_operands(op: Op, args: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The operands of which each element of the result needs just its own."""
+    if op.name in arithmetic.ELEMENTWISE or op.name in ("compare", "convert", "bitcast_convert"):
+        return [x for x in args if x.size > 1]
+    if op.name in ("reshape", "broadcast_in_dim", "gather"):
+        return args[-1:] if args[-1].size == math.prod(op.shapes[0]) else ()
+    return ()
 
 
 def _single_operation(op: Op) -> str | None:
