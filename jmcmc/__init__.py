@@ -11,8 +11,10 @@ from jmcmc.core.support import (
     real,
     simplex,
 )
+from jmcmc.markov import MarkovChain
 
 __all__ = [
+    "MarkovChain",
     "correlation_cholesky",
     "discrete",
     "integer",

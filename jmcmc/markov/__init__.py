@@ -1,0 +1,5 @@
+"""Markov chains on finitely many states, solved exactly."""
+
+from jmcmc.markov.chain import FittedChain, MarkovChain
+
+__all__ = ["FittedChain", "MarkovChain"]

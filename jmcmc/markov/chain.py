@@ -1,0 +1,446 @@
+"""`MarkovChain`: it checks arguments, translates labels, and hands the arithmetic on."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jmcmc.core import random
+from jmcmc.core.pytree import Frozen, is_traced, static
+from jmcmc.core.seal import sealed
+from jmcmc.markov import alias, checks, constructions, dense, fitting, powers, simulation, structure
+from jmcmc.markov.arrays import DENSE_STATES, Array, is_sparse, namespace, normalize
+from jmcmc.markov.states import States
+
+Labels = Iterable[Any] | None
+_MOST_ENTRIES = 2**28  # in a table by state and class
+
+
+@dataclass(frozen=True, eq=False)
+class _Fixed:
+    """A SciPy matrix, which JAX cannot trace, hashed by identity so that it can be static."""
+
+    matrix: Any
+
+
+class MarkovChain(Frozen):
+    """A chain that moves from state i to state j with probability `matrix[i, j]`.
+
+    `matrix` is nested lists, or a NumPy, JAX or SciPy sparse array. `labels` name the states,
+    which are otherwise 0, 1, 2 ... States are always given and returned by label, and arrays over
+    states are in the matrix's order. Where a quantity does not exist a method raises `ValueError`,
+    or under `jit`, `vmap` or `grad` gives NaN.
+    """
+
+    _dense: Any
+    _sparse: _Fixed | None = static()
+    _states: States = static()
+
+    def __init__(self, matrix: Any, labels: Labels = None) -> None:
+        matrix = checks.as_transition_matrix(matrix, "matrix")
+        vars(self).update(
+            _dense=None if is_sparse(matrix) else matrix,
+            _sparse=_Fixed(matrix) if is_sparse(matrix) else None,
+            _states=States.of(matrix.shape[0], labels),
+        )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.size} states: {self._states.preview()})"
+
+    @staticmethod
+    def metropolis_hastings(
+        weights: ArrayLike, proposal: Any, labels: Labels = None
+    ) -> "MarkovChain":
+        """The chain that proposes by the matrix or chain `proposal`, and so samples `weights`.
+
+        `weights` need not sum to 1. A move that cannot be proposed in reverse is rejected, and any
+        move out of a state of zero weight is accepted.
+        """
+        if isinstance(proposal, MarkovChain):
+            labels, proposal = (
+                labels if labels is not None else proposal._states.given,
+                proposal._stored,
+            )
+        proposal = checks.as_transition_matrix(proposal, "proposal")
+        weights = checks.per_state(
+            checks.as_weights(weights, "weights"), proposal.shape[0], "weights"
+        )
+        if is_sparse(proposal):
+            checks.require_concrete(weights, "With a sparse proposal, weights")
+        return MarkovChain(constructions.metropolis_hastings(weights, proposal), labels)
+
+    @staticmethod
+    def gibbs(table: ArrayLike, order: str = "systematic", labels: Labels = None) -> "MarkovChain":
+        """The Gibbs sampler of a joint `table` of weights, with states in `table.ravel()`'s order.
+
+        A step redraws each axis in turn, or with `order="random"`, one axis chosen uniformly.
+        """
+        return MarkovChain(constructions.gibbs(checks.as_weights(table, "table"), order), labels)
+
+    @staticmethod
+    def fit(
+        sequences: Any, labels: Labels = None, *, reversible: bool = False, prior: ArrayLike = 0.0
+    ) -> "FittedChain":
+        """The likeliest chain, given one sequence of states or several of any lengths.
+
+        `prior` is a count added to every move, or a matrix of them. `labels` fix the states and
+        their order, which is otherwise sorted.
+        """
+        seen, states = fitting.count_moves(sequences, labels)
+        counts = seen + fitting.as_prior(prior, states.size)
+        chain = object.__new__(FittedChain)
+        MarkovChain.__init__(chain, fitting.estimate(counts, states, reversible), states.given)
+        vars(chain).update(counts=counts, _reversible=bool(reversible))
+        return chain
+
+    @property
+    def matrix(self) -> Any:
+        """The transition matrix, with rows that sum to 1: a JAX array, or a SciPy CSR array."""
+        return self._sparse.matrix if self._sparse else jnp.asarray(self._dense)
+
+    @property
+    def size(self) -> int:
+        """The number of states."""
+        return self._states.size
+
+    @property
+    def labels(self) -> list[Any]:
+        return list(self._states.labels)
+
+    def communicating_classes(self) -> list[list[Any]]:
+        """The largest sets of states that can all reach one another."""
+        return self._classes(recurrent_only=False)
+
+    def recurrent_classes(self) -> list[list[Any]]:
+        """The communicating classes that are never left."""
+        return self._classes(recurrent_only=True)
+
+    def is_irreducible(self) -> bool:
+        """Whether every state can reach every other."""
+        return len(self._structure.recurrent) == 1
+
+    @property
+    def period(self) -> int:
+        """The period; with several recurrent classes, the least common multiple of theirs."""
+        return self._structure.period
+
+    def stationary(self) -> Array:
+        """The one law π with πP = π."""
+        return self._result(self._law())
+
+    def stationary_laws(self) -> Array:
+        """The stationary law of each recurrent class, in rows. All others are their mixtures."""
+        return self._result(self._class_laws())
+
+    def distribution(self, steps: ArrayLike, start: Any = None) -> Array:
+        """The law after `steps` from `start`, a state or a law; with no `start`, the matrix P^t.
+
+        For an array of `steps`, the results are stacked.
+        """
+        return self._result(self._after(steps, start, lambda laws: laws))
+
+    def limit(self, start: Any = None, *, average: bool = False) -> Array:
+        """The limit of `distribution`; or of its `average` over time, which always exists."""
+        laws = self._start_laws(start)
+        if is_traced(self._dense):
+            return self._average(laws) if average else dense.mix(laws, dense.limit(self._stored))
+        if not average and self.period > 1:
+            raise ValueError(
+                f"This chain has period {self.period}, so its law cycles and has no limit. "
+                "For the share of time spent in each state, use limit(average=True)."
+            )
+        return self._result(self._average(laws))
+
+    def is_reversible(self) -> Any:
+        """Whether π_i P_ij = π_j P_ji for every pair of states, to a relative 1e-5."""
+        answer = self._solver.is_reversible(self._working)
+        return answer if is_traced(answer) else bool(answer)
+
+    def balance_residual(self, weights: ArrayLike | None = None) -> Array:
+        """The largest |π_i P_ij - π_j P_ji|, for π stationary or in proportion to `weights`."""
+        if weights is None:
+            law = self._law()
+        else:
+            law = normalize(self._per_state(checks.as_weights(weights, "weights"), "weights"))
+        flows = self._working * law[:, None]
+        return self._result(abs(flows - flows.T).max())
+
+    def reversed(self) -> "MarkovChain":
+        """The stationary chain, run backwards in time."""
+        if not is_traced(self._dense) and not self._structure.recurrent.all():
+            raise ValueError(
+                "A chain with transient states cannot be reversed, as they have no stationary "
+                "weight. Restrict it to its recurrent_classes()."
+            )
+        matrix = self._solver.reversal(self._working)
+        return MarkovChain(self._like_stored(matrix), self._states.given)
+
+    def spectral_gap(self) -> Array:
+        """1 - |λ₂|. In the end, each step shrinks the distance to stationarity by this share."""
+        if not is_traced(self._dense) and (self.period > 1 or self._structure.recurrent.sum() > 1):
+            return self._result(np.zeros(()))
+        return self._result(self._solver.spectral_gap(self._working))
+
+    def distance(self, steps: ArrayLike, start: Any = None) -> Array:
+        """The total variation distance to stationarity, from `start` or from the worst state."""
+        law = self._law()
+        return self._result(self._after(steps, start, lambda x: powers.total_variation(x, law)))
+
+    def mixing_time(self, epsilon: float = 0.25, start: Any = None) -> Any:
+        """The fewest steps after which `distance` is at most `epsilon`, or infinity.
+
+        It is an `int`, except under a trace.
+        """
+        laws, law = self._start_laws(start), self._law()
+        least = (
+            64 * np.finfo(jnp.result_type(float) if is_traced((laws, law, epsilon)) else float).eps
+        )
+        if not is_traced(epsilon) and not least <= epsilon < 1:
+            raise ValueError(f"epsilon must be from {least:.0e} to under 1, but got {epsilon}.")
+        time = self._powers.mixing_time(self._working, laws, law, self._operand(epsilon))
+        return time if is_traced(time) else int(time) if time < math.inf else math.inf
+
+    def hitting_times(self, targets: Any) -> Array:
+        """From each state, the mean steps to any of `targets`; infinite if it may miss them."""
+        indices = self._indices(targets)
+        target = namespace(indices).isin(np.arange(self.size), indices)
+        return self._result(self._solver.hitting_times(self._working, target), indices)
+
+    def absorption_probabilities(self, targets: Any = None) -> Array:
+        """From each state (rows), the chance of ending in each recurrent class (columns).
+
+        Given `targets`, the columns are instead the chances of reaching each of them before any of
+        the others. A single target gives a vector: the chance of ever reaching it.
+        """
+        if targets is None:
+            return self._result(self._solver.first_reached(self._working, self._class_columns()))
+        indices = self._indices(targets)
+        self._check_table(indices.size)
+        chances = self._solver.first_reached(
+            self._working, np.arange(self.size)[:, None] == indices
+        )
+        return self._result(chances[:, 0] if self._states.is_one(targets) else chances, indices)
+
+    def asymptotic_variance(self, values: ArrayLike | Callable[[Any], Any]) -> Array:
+        """The limit of t times the variance of an average over t steps.
+
+        `values` holds a number for each state, or is a function of the label.
+        """
+        numbers = [values(label) for label in self._states.labels] if callable(values) else values
+        array = self._per_state(checks.as_finite(numbers, "values"), "values")
+        variance = self._solver.asymptotic_variance(self._working, array, self._law())
+        return self._result(variance)
+
+    def __call__(self, key: jax.Array, state: Any) -> Any:
+        """One step: the chain as a kernel."""
+        key, index = random.as_key(key), self._states.index(state)
+        if np.ndim(index):
+            raise ValueError("A kernel takes one state. For several, use jax.vmap or simulate.")
+        if is_traced(self._stored):
+            following = simulation.step_in_row(self._stored[index], key, index < self.size)
+        else:
+            following = simulation.step(self._tables, key, index, self.size)
+        return sealed(lambda _: self._states.like(state, following), self._dense)
+
+    def simulate(
+        self,
+        key: jax.Array,
+        steps: int,
+        start: Any = None,
+        chains: int | None = None,
+        *,
+        engine: str = "auto",
+    ) -> Array:
+        """The state after each step, shaped (chain, step), at a constant cost a step.
+
+        `start` is one state, by default the first, or one for each chain. It is not recorded.
+        Labels that are not numbers come in a NumPy array.
+        """
+        key, steps = random.as_key(key), checks.as_count(steps, "steps", least=1)
+        first = np.int32(0) if start is None else self._states.index(start)
+        starts = simulation.as_starts(first, chains, steps)
+        numeric = self._states.numbers is not None
+        if not numeric and is_traced((key, starts, self._stored)):
+            raise TypeError(
+                "These labels cannot go in a JAX array, so their paths cannot be traced. Simulate "
+                "jm.MarkovChain(chain.matrix), whose states are indices."
+            )
+        paths = simulation.paths(self._tables, key, starts, steps, engine)
+        if is_traced((starts, self._stored)):
+            valid = (starts < self.size) & (bool(self._sparse) or ~jnp.isnan(self._dense).any())
+            paths = jnp.where(valid[:, None], paths, self.size)
+            return sealed(lambda _: self._states.values(paths), self._dense)
+        if self._states.given is None:
+            return paths
+        return self._states.values(paths) if numeric else self._states.array[np.asarray(paths)]
+
+    @property
+    def _stored(self) -> Any:
+        if self._sparse:
+            return self._sparse.matrix
+        if self._dense.ndim != 2:
+            raise ValueError("This is a batch of chains. Call its methods inside jax.vmap.")
+        return self._dense
+
+    @functools.cached_property
+    def _working(self) -> Any:
+        """The matrix to compute with: float64 if it is concrete, and dense unless it is large."""
+        matrix = self._stored
+        if self._sparse:
+            return matrix.toarray() if self.size <= DENSE_STATES else matrix
+        if is_traced(matrix):
+            return matrix
+        exact = matrix.dtype == np.float64
+        return np.asarray(matrix) if exact else normalize(np.asarray(matrix, np.float64))
+
+    @property
+    def _solver(self) -> ModuleType:
+        if not is_sparse(self._working):
+            return dense
+        from jmcmc.markov import sparse  # It imports SciPy's solvers, which is slow.
+
+        return sparse
+
+    @property
+    def _powers(self) -> ModuleType:
+        return self._solver if is_sparse(self._working) else powers
+
+    @functools.cached_property
+    def _structure(self) -> structure.Structure:
+        if is_traced(self._stored):
+            raise TypeError(
+                "Classes and periods need a concrete matrix, not one traced by jit, vmap or grad. "
+                "Find them outside, and pass the states that you need as targets."
+            )
+        return structure.analyse(self._stored)
+
+    @property
+    def _tables(self) -> alias.Tables:
+        return alias.build(self._stored) if is_traced(self._stored) else self._concrete_tables
+
+    @functools.cached_property
+    def _concrete_tables(self) -> alias.Tables:
+        with jax.ensure_compile_time_eval():
+            return jax.device_put(alias.build(self._stored if self._sparse else self._working))
+
+    def _classes(self, recurrent_only: bool) -> list[list[Any]]:
+        labels = self._states.labels
+        return [[labels[i] for i in c.tolist()] for c in self._structure.members(recurrent_only)]
+
+    def _class_columns(self) -> np.ndarray:
+        """Whether each state is in each recurrent class."""
+        classes, recurrent, _ = self._structure
+        self._check_table(recurrent.sum())
+        return classes[:, None] == np.flatnonzero(recurrent)
+
+    def _class_laws(self) -> np.ndarray:
+        columns = self._class_columns()
+        laws = np.zeros(columns.T.shape)
+        for law, inside in zip(laws, columns.T, strict=True):
+            law[inside] = checks.solved(self._solver.stationary(self._working[inside][:, inside]))
+        return laws
+
+    @functools.cached_property
+    def _concrete_law(self) -> np.ndarray:
+        law = self._solver.stationary(self._working)
+        if np.isnan(law).any() and (count := self._structure.recurrent.sum()) > 1:
+            raise ValueError(
+                f"This chain has {count} recurrent classes, so it has no single stationary law. "
+                "Use stationary_laws() for that of each class, or limit(start) for where it ends."
+            )
+        return checks.solved(law)
+
+    def _law(self) -> Array:
+        return dense.stationary(self._stored) if is_traced(self._stored) else self._concrete_law
+
+    def _average(self, laws: Array) -> Array:
+        if not is_sparse(self._working):
+            return dense.mix(laws, dense.long_run_average(self._working))
+        if self._structure.recurrent.sum() == 1:
+            return self._law()
+        absorbed = self._solver.first_reached(self._working, self._class_columns())
+        return laws @ absorbed @ self._class_laws()
+
+    def _after(self, steps: Any, start: Any, measure: Callable[[Array], Array]) -> Array:
+        """`measure` of the law at each of `steps`."""
+        laws, times = self._start_laws(start), self._operand(checks.as_steps(steps))
+        return powers.at_times(self._powers.advance, measure, self._working, laws, times)
+
+    def _start_laws(self, start: Any) -> Array:
+        """A law; or for a `start` of None, one for each state."""
+        if start is None:
+            if is_sparse(self._working):
+                raise ValueError(
+                    f"From all {self.size:,} states at once, this needs a dense matrix. "
+                    "Pass start: a state, or a law."
+                )
+            return np.eye(self.size, dtype=self._working.dtype)
+        if self._states.is_one(start):
+            here = self._per_state(np.arange(self.size) == self._indices(start), "start")
+            return namespace(here).where(here.any(), here, np.nan)
+        return self._per_state(checks.as_laws(checks.as_weights(start, "start"), "start"), "start")
+
+    def _indices(self, targets: Any) -> Array:
+        indices = self._operand(self._states.index(targets)).reshape(-1)
+        if not indices.size:
+            raise ValueError("targets must hold at least one state, but is empty.")
+        return indices
+
+    def _check_table(self, columns: int) -> None:
+        if self._sparse and self.size * columns > _MOST_ENTRIES:
+            raise ValueError(
+                f"A table of {self.size:,} states by {columns:,} classes or targets is past the "
+                f"limit of {_MOST_ENTRIES:,} entries. Merge states that you need not tell apart."
+            )
+
+    def _per_state(self, array: Array, name: str) -> Array:
+        array, dtype = self._operand(checks.per_state(array, self.size, name)), self._working.dtype
+        return array.astype(jax.dtypes.canonicalize_dtype(dtype) if is_traced(array) else dtype)
+
+    def _operand(self, value: Any) -> Any:
+        if is_sparse(self._working):
+            checks.require_concrete(value, "With a large sparse matrix, arguments")
+        return value if is_traced(value) else np.asarray(value)
+
+    def _like_stored(self, matrix: Any) -> Any:
+        if self._sparse:
+            return type(self._sparse.matrix)(matrix)
+        return matrix.astype(self._dense.dtype)
+
+    def _result(self, array: Array, targets: Array | None = None) -> Array:
+        """A JAX array of the matrix's dtype; for a SciPy matrix, a NumPy array of float64."""
+        if isinstance(targets, jax.core.Tracer):
+            array *= jnp.where(jnp.max(targets) < self.size, 1, jnp.nan)
+        if self._sparse:
+            return array
+        dtype = jax.dtypes.canonicalize_dtype(self._dense.dtype)
+        return jnp.asarray(namespace(array).asarray(array, dtype))
+
+
+class FittedChain(MarkovChain):
+    """What `MarkovChain.fit` returns. `counts` holds the moves seen, plus the prior."""
+
+    counts: Any = None
+    _reversible: bool = static()
+
+    def __init__(self) -> None:
+        raise TypeError("A FittedChain is made by MarkovChain.fit(sequences).")
+
+    def __repr__(self) -> str:
+        return MarkovChain.__repr__(self)
+
+    def posterior(self, key: jax.Array, draws: int = 1000) -> jax.Array:
+        """Independent posterior draws of the matrix, shaped (draw, state, state).
+
+        A move with no count is impossible in every draw; in a reversible fit, only if the move
+        back has none either.
+        """
+        draws = checks.as_count(draws, "draws", least=1)
+        return fitting.posterior(random.as_key(key), self.counts, draws, self._reversible)

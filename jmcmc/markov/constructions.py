@@ -1,0 +1,71 @@
+"""The exact transition matrices of samplers."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from jmcmc.markov.arrays import Array, constant, is_sparse, namespace, numeric, share
+
+MOST_GIBBS_STATES = 4096
+GIBBS_ORDERS = ("systematic", "random")
+
+
+def metropolis_hastings(weights: Array, proposal: Any) -> Any:
+    """P_ij = Q_ij min(1, w_j Q_ji / (w_i Q_ij)), with what is rejected on the diagonal."""
+    if not is_sparse(proposal):
+        return _dense_metropolis_hastings(weights, proposal)
+    from scipy.sparse import diags_array
+
+    moves, rejections = proposal.copy(), proposal.copy()
+    source, target = proposal.nonzero()
+    moves.data, rejections.data = _split(
+        weights[source], weights[target], proposal.data, proposal[target, source]
+    )
+    return moves + diags_array(rejections.sum(1))
+
+
+@numeric
+def _dense_metropolis_hastings(weights: Array, proposal: Array) -> Array:
+    moves, rejections = _split(weights[:, None], weights, proposal, proposal.T)
+    return moves + namespace(moves).diag(rejections.sum(1))
+
+
+@numeric
+def _split(here: Array, there: Array, forward: Array, back: Array) -> tuple[Array, Array]:
+    """The chance that a move is proposed and accepted, and that it is proposed and rejected."""
+    xp = namespace(here, forward)
+    # Any move is accepted from a state of no weight, so that the chain finds the target.
+    impossible = here == 0
+    ratio = share(there, xp.maximum(here, constant(there) * np.finfo(there.dtype).tiny))
+    accepted = xp.where(impossible, forward, xp.minimum(forward, ratio * back))
+    rejected = forward - accepted
+    # A rejection that is only rounding would be a self-loop, and would hide a period.
+    rounding = rejected <= 4 * np.finfo(rejected.dtype).eps * forward
+    return accepted, rejected - constant(xp.where(rounding, rejected, 0))
+
+
+def gibbs(table: Array, order: str) -> Array:
+    """A sweep over the axes of `table` in turn, or an update of one axis chosen at random."""
+    if order not in GIBBS_ORDERS:
+        raise ValueError(f"order must be 'systematic' or 'random', but got {order!r}.")
+    if not table.ndim or table.size > MOST_GIBBS_STATES:
+        raise ValueError(
+            f"table must have an axis for each variable and at most {MOST_GIBBS_STATES} entries, "
+            f"but has shape {table.shape}. To sample a larger one, use jm.sample with jm.Gibbs."
+        )
+    xp = namespace(table)
+    # Row i is the law of a chain started at state i, shaped like the table.
+    start = xp.eye(table.size, dtype=table.dtype).reshape(table.size, *table.shape)
+
+    def update(laws: Array, axis: int) -> Array:
+        totals = table.sum(axis, keepdims=True)
+        conditional = xp.where(totals == 0, 1 / table.shape[axis], share(table, totals))
+        return laws.sum(axis + 1, keepdims=True) * conditional
+
+    axes = range(table.ndim)
+    if order == "systematic":
+        laws = functools.reduce(update, axes, start)
+    else:
+        laws = sum(update(start, axis) for axis in axes) / table.ndim
+    return laws.reshape(table.size, table.size)

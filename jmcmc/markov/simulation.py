@@ -1,0 +1,61 @@
+"""Paths of a finite chain, on jmcmc's engines."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jmcmc import engines
+from jmcmc.core import random
+from jmcmc.markov.alias import Tables, build
+from jmcmc.markov.arrays import Array, namespace
+from jmcmc.markov.checks import as_count
+
+MOST_STATES_RECORDED = 2**31 - 1
+Walker = tuple[jax.Array, jax.Array]  # its state, and its number among the chains
+
+
+@jax.jit
+def step(tables: Tables, key: jax.Array, state: jax.Array, size: int) -> jax.Array:
+    """The index of the next state. An index of `size` is no state, and stays so."""
+    following = tables.draw(random.fold(key, 0), jnp.minimum(state, size - 1))
+    return jnp.where(state < size, following, size)
+
+
+@jax.jit
+def step_in_row(row: jax.Array, key: jax.Array, known: jax.Array) -> jax.Array:
+    """`step` for a traced matrix, whose whole table would be rebuilt at every call."""
+    following = build(row[None]).draw(random.fold(key, 0), jnp.int32(0))
+    return jnp.where(known & ~jnp.isnan(row).any(), following, len(row))
+
+
+def as_starts(first: Array, chains: int | None, steps: int) -> Array:
+    """An index for each chain, from one for all or one each."""
+    count = first.size if chains is None else as_count(chains, "chains", least=1)
+    if first.shape not in ((), (count,)) or not count:
+        raise ValueError(
+            f"start must be one state, or one for each of the {count} chains, but has shape "
+            f"{first.shape}."
+        )
+    if count > random.MAX_CHAINS or count * steps > MOST_STATES_RECORDED:
+        raise ValueError(
+            f"One call simulates at most {random.MAX_CHAINS:,} chains and records at most "
+            f"{MOST_STATES_RECORDED:,} states, but got {count:,} chains of {steps:,} steps. "
+            "Simulate in parts, each with a new key and the last states as its start."
+        )
+    return namespace(first).broadcast_to(first, (count,))
+
+
+def _step(
+    shared: tuple[Tables, jax.Array], walker: Walker, time: jax.Array
+) -> tuple[Walker, jax.Array]:
+    (tables, key), (state, chain) = shared, walker
+    state = tables.draw(random.fold(key, time, chain), state)
+    return (state, chain), state
+
+
+@functools.partial(jax.jit, static_argnames=("steps", "engine"))
+def paths(tables: Tables, key: jax.Array, starts: jax.Array, steps: int, engine: str) -> jax.Array:
+    """The index of each chain's state after each step, shaped (chain, step)."""
+    walkers = (starts, jnp.arange(len(starts), dtype=jnp.int32))
+    return engines.run(engines.Job(_step, (tables, key), walkers, steps, steps), engine)[1]
