@@ -41,7 +41,7 @@ class Emulated(Cuda):
 
 
 def machine(name):
-    """`host`, or `emulated-LANES`, or `gpu-LANES`, where 0 lanes leaves the choice to the engine."""
+    """`host`, `emulated-LANES` or `gpu-LANES`, where 0 lanes leaves the choice to the engine."""
     kind, _, lanes = name.partition("-")
     if kind == "host":
         return Host(), jax.devices("cpu")[0]

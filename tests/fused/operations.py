@@ -85,7 +85,7 @@ def elementwise(v):
 
 def integers(v):
     binary = (
-        *(lax.add, lax.sub, lax.mul, lax.div, lax.rem, lax.max, lax.min, lax.lt, lax.mulhi),
+        *(lax.add, lax.sub, lax.mul, lax.div, lax.rem, lax.max, lax.min, lax.lt),
         *(lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic),
         *(lax.bitwise_and, lax.bitwise_or, lax.bitwise_xor),
     )

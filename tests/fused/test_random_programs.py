@@ -1,6 +1,5 @@
 """Seeded random programs, which combine operations in ways that nobody thought to test."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -32,8 +31,7 @@ class Program:
 
     def other(self, *shape):
         x = self.choose(self.pool)
-        x = x if x.shape == shape else jnp.resize(x, shape)
-        return x
+        return x if x.shape == shape else jnp.resize(x, shape)
 
     def indices(self, count, extent):
         return self.rng.integers(-2, extent + 2, count).astype(np.int32) + self.position

@@ -20,6 +20,7 @@ from jmcmc.engines.fused.scalar import Unsupported
 from jmcmc.engines.job import Job
 
 __all__ = ["Unprofitable", "Unsupported", "default_machine", "run"]
+_MOST_LINES = 50_000  # about a quarter of a minute for the compiler
 
 
 class Unprofitable(Exception):
@@ -28,7 +29,7 @@ class Unprofitable(Exception):
 
 def default_machine() -> Machine:
     """The machine of JAX's default device."""
-    device = jax.config.jax_default_device or jax.default_backend()
+    device = jax.default_device.value or jax.default_backend()
     device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
     if device.platform == "cpu":
         return Host()
@@ -39,9 +40,9 @@ def default_machine() -> Machine:
 
 def run(job: Job, machine: Machine, only_if_faster: bool = False) -> tuple[Any, Any, str]:
     """Do `job` in one kernel, and say how."""
-    carry, tree = jax.tree.flatten(job.carry)
+    carry = jax.tree.leaves(job.carry)
     chains = len(carry[0])
-    one_chain = tree.unflatten(jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in carry)
+    one_chain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), job.carry)
     # The inner jit keeps concrete arrays, so the constants of the outer trace are the tracers.
     traced, (last, record) = jax.make_jaxpr(jax.jit(job.step), return_shape=True)(
         job.shared, one_chain, jnp.int32(0)
@@ -58,6 +59,8 @@ def run(job: Job, machine: Machine, only_if_faster: bool = False) -> tuple[Any, 
 
     types = [_bit_types(x) for x in (shared, one_chain, record)]
     built = program.build(step, types[0], types[1], types[2], job.capacity, machine.on_host)
+    if only_if_faster and built.body.count("\n") > _MOST_LINES:
+        raise Unprofitable("the program is too long to compile as one kernel")
     if only_if_faster and (objection := machine.objection(built, chains)):
         raise Unprofitable(objection)
     how = machine.prepare(built, chains)
@@ -66,7 +69,8 @@ def run(job: Job, machine: Machine, only_if_faster: bool = False) -> tuple[Any, 
         *rows, *map(_to_bits, carry), program=built, machine=machine, chains=chains
     )
     leaves, tree = jax.tree.flatten((last, record))
-    return *tree.unflatten(map(_from_bits, results, leaves)), how
+    last, records = jax.tree.unflatten(tree, map(_from_bits, results, leaves))
+    return last, records, how
 
 
 def _describe(tree: Any) -> Any:

@@ -20,12 +20,12 @@ template <class T, class Offset, Offset stride> struct Strided {
   if (chain >= CHAINS) return
 
 #define SYNC() synchronize(team)
-#define PARALLEL(i, n) \
-  _Pragma("unroll 2") for (int turn = 0, i = lane; turn < (n + LANES - 1) / LANES; turn++, i += LANES)
-#define INDEX(i, n) if (n % LANES != 0 && i >= n) break
+#define PARALLEL(i, n) in_turns<n>(lane, [&](const int turn, const int i) __attribute__((always_inline))
+#define INDEX(i, n)
+#define END_PARALLEL )
 #define REPEAT(i, n) for (int i = 0; i < n; i++)
 #define FILL(array, value, n) \
-  { SYNC(); for (int i = lane; i < n; i += LANES) array[i] = value; SYNC(); }
+  SYNC(); PARALLEL(i, n) { array[i] = value; } END_PARALLEL; SYNC()
 #define COPY(to, from, n) FILL(to, from[i], n)
 #define ACCUMULATE(array, places, amounts, n) accumulate(array, places, amounts, n, lane, team)
 #define ACROSS(T, total, part, merged) total = across(part, team, [](T a, T b) { return T(merged); })
@@ -33,6 +33,14 @@ template <class T, class Offset, Offset stride> struct Strided {
 FUNCTION void synchronize(u32 team) {
   if (LANES > 32) __syncthreads();
   else if (LANES > 1) __syncwarp(team);
+}
+
+// The turns in which all lanes have work have no branch, so their loads can be in flight together.
+template <int n, class F> FUNCTION void in_turns(int lane, F body) {
+  constexpr int whole = n / LANES;
+#pragma unroll 4
+  for (int turn = 0; turn < whole; turn++) body(turn, turn * LANES + lane);
+  if (lane < n % LANES) body(whole, whole * LANES + lane);
 }
 
 // Every lane gets the same bits, and so takes the same branches.

@@ -18,6 +18,7 @@ from jmcmc.engines.fused.scalar import DTYPES, Unsupported
 WARP = 32
 LANES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _SHARED_A_BLOCK = 47 * 1024  # CUDA's limit on static shared memory, less room for sums
+_FEW_SERIAL_INSTRUCTIONS = 2**14
 _SHARED_A_CORE = 160 * 1024
 
 
@@ -81,7 +82,7 @@ class Cuda:
         """A rough time for one step of all chains."""
         instructions = sum(work * -(-extent // lanes) for extent, work in program.work.items())
         steps = math.log2(min(lanes, WARP)) + (lanes > WARP) * (4 + lanes / WARP)
-        instructions += 3 * steps * sum(program.exchanges.values())
+        instructions += 3 * steps * program.exchanges
         # A lone warp waits some cycles for each result. A core issues four instructions a cycle.
         warps = chains * lanes / WARP
         return instructions * (3 + warps / (4 * self.cores))
@@ -90,8 +91,16 @@ class Cuda:
         return self.fixed_lanes or min(LANES, key=functools.partial(self.cycles, program, chains))
 
     def objection(self, program: Program, chains: int) -> str | None:
+        """Why XLA would do better, if it would."""
         if program.largest_product > 2**17:
             return "XLA is faster at large matrix products"
+        if program.work[1] > _FEW_SERIAL_INSTRUCTIONS:  # XLA would launch kernels for each turn.
+            return None
+        if max(program.work) > 2**15 and 2 * chains < self.cores:
+            return "the chains are too few to fill the GPU, and XLA spreads a long axis over it"
+        memory = sum(array.bytes for array in program.scratch)
+        if memory > 2**17 and memory * chains > 2**26:
+            return "the chains' arrays are too large for the GPU's caches"
         return None
 
     def prepare(self, program: Program, chains: int) -> str:

@@ -7,7 +7,7 @@ computed by each lane for itself.
 
 import contextlib
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from jmcmc.engines.fused import control, scalar, schedule
@@ -53,8 +53,8 @@ class Emitter:
             for k, node in enumerate(invariant)
             if node.op == "store" and node.args[0].op == "fill" and not node.args[0].attr
         }
-        self.work: Counter[int] = Counter()  # instructions a step, by their loop's extent
-        self.exchanges: Counter[int] = Counter()  # sums across lanes, likewise
+        self.work: dict[int, float] = defaultdict(float)  # see `Program`
+        self.exchanges = 0.0
         self.names: dict[Node, str] = {}
         self.results: dict[Node, list[str]] = {}
         self.spare: defaultdict[tuple[str, int | None], list[str]] = defaultdict(list)
@@ -308,7 +308,7 @@ class Emitter:
             }
             self.nest(bound, targets | partial, parallel=True)
             for node, name in partial.items():
-                self.exchanges[extent] += self.weight
+                self.exchanges += self.weight
                 merge = self.operation(node.attr, node.dtype, ["a", "b"], self.vectors)
                 self.line(f"ACROSS({node.dtype}, {targets[node]}, {name}, {merge});")
         if synchronize:
@@ -347,6 +347,7 @@ class Emitter:
                 self.line(
                     f"if (turn % 64 == 63) {{ {whole} += {part}; {part} = decltype({part})(); }}"
                 )
+        self.line("END_PARALLEL;")
         for whole, part in blocked.items():
             self.line(f"{whole} += {part};")
         self.parallel, self.extent, self.by_reciprocal = None, 1, set()
@@ -371,7 +372,7 @@ class Emitter:
 
 
 def _by_reciprocal(loops: Sequence[Node], index: Node) -> set[Node]:
-    """The divisions by one number throughout a loop, where a last bit's error can only blur a sum."""
+    """Divisions by one number throughout a loop, whose last bit can only blur a sum."""
     body = schedule.inside([x for loop in loops for x in schedule.body(loop)], [index])
     sharp = [x for x in (*loops, *body) if x.op in _SHARP or x.dtype[0] != "f"]
     sharp = [x for x in sharp if not _tests_nan_or_sign(x)]

@@ -59,6 +59,7 @@ alignas(64) static const i32 COUNTING[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11,
   const int first = n % W == 0 || turn * W < n - W ? turn * W : n - W; \
   const Vector<i32, W> i = first + load<W>(COUNTING, 0);              \
   const Mask fresh = n % W == 0 ? ~Mask{} : convert<Mask>(i >= turn * W)
+#define END_PARALLEL
 #define REPEAT(i, n) for (int i = 0; i < n; i++)
 #define SYNC()
 #define COPY(to, from, n) MEMCPY(to, from, n * sizeof *to)

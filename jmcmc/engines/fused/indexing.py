@@ -167,7 +167,7 @@ def pad(op: Op, x: Tensor, value: Tensor) -> Tensor:
 
 
 class _Windows:
-    """Where a gather reads or a scatter writes: for each element, a start and an offset per axis."""
+    """Where a gather reads or a scatter writes: a start and an offset on each axis."""
 
     def __init__(self, op: Op, names: Sequence[str], rank: int, starts: Tensor) -> None:
         fields = [op.attrs.get(name, ()) for name in (*names, "index_vector_dim")]

@@ -1,7 +1,6 @@
 """From one chain's step to the body of its kernel."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -47,8 +46,8 @@ class Program:
     common: list[Array]  # scratch to which all chains with the same data write the same values
     tables: list[np.ndarray]  # further arguments, which are constants of the step
     results: list[Type]
-    work: Counter[int]  # instructions a step, by the extent of the parallel loop they are in
-    exchanges: Counter[int]  # sums across lanes, likewise
+    work: dict[int, float]  # instructions a step, by the extent of the parallel loop they are in
+    exchanges: float  # sums across lanes, a step
     largest_product: int
 
 
@@ -82,8 +81,9 @@ def build(
         inputs=[
             Input(
                 Array(name, x.dtype, x.size or 0),
-                *x.attr,
-                0 < x.attr[0] - len(shared) <= len(carry),
+                argument=x.attr[0],
+                order=x.attr[1],
+                per_chain=0 < x.attr[0] - len(shared) <= len(carry),
             )
             for x, name in emitter.inputs.items()
         ],

@@ -48,7 +48,7 @@ def outside(roots: Iterable[Node], bound: Sequence[Node]) -> list[Node]:
 
 
 def changes(node: Node) -> Sequence[Node]:
-    """The values that `node` starts from. It overwrites those that are arrays, or copies of them."""
+    """The values that `node` starts from. It overwrites the arrays, or copies of them."""
     if node.op == "while":
         return node.args[: len(node.attr)]
     return node.args[:1] if node.op in ("store", "accumulate") else ()

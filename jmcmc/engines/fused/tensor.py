@@ -36,7 +36,7 @@ class Tensor:
         self.known: dict[Indices, Node] = {}
         self.height = 0  # how many lazy operations lie under it
         self.effort = 0  # instructions an element, in the last run of elementwise operations
-        self.sources = frozenset([id(self)])  # the tensors that this run started from
+        self.sources = frozenset([object()])  # a token for each tensor that this run started from
         self.time = (0, 0)  # how many loops lie around it, and how many passes before it
 
     def __getitem__(self, index: Indices) -> Node:
@@ -122,7 +122,7 @@ def free_indices(index: Iterable[Index]) -> set[Node]:
 
 
 def grid(
-    shape: Shape, outer: Iterable[Index] = (), always_loop: bool = False
+    shape: Shape, outer: Iterable[Index] = (), always_loop: bool = False, unroll: int = SMALL
 ) -> tuple[tuple[Node, ...], list[Indices]]:
     """Cover `shape` with loops, outermost first, and the points to visit in each iteration."""
     if math.prod(shape) > scalar.LARGEST_INDEX:
@@ -131,7 +131,7 @@ def grid(
     looped = [axis for axis in by_length(shape) if shape[axis] != 1]
     if math.prod(shape) <= (WIDE if taken else SMALL) and not always_loop:
         looped = []
-    budget = SMALL if max(shape, default=0) > WIDE else 4
+    budget = unroll if max(shape, default=0) > WIDE else 4
     while len(looped) > 1 and shape[looped[0]] <= budget:
         budget //= shape[looped.pop(0)]
     choices: list[Sequence[Index]] = [range(extent) for extent in shape]
@@ -277,7 +277,7 @@ def total(
     if 0 in shape:
         return neutral(op, dtype)
     taken = free_indices(outer)
-    bound, points = grid(shape, taken)
+    bound, points = grid(shape, taken, unroll=WIDE)
     if len(shape) == len(bound) == 1 and any(index.attr[0] >= shape[0] for index in taken):
         # This loop will be sequential. Four terms at a time hide the latency of an addition.
         k = scalar.loop_index(shape[0] // 4, taken)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -159,7 +159,7 @@ class Translator:
 
         if op.shapes and all(0 in shape for shape in op.shapes):
             return [full(*type_, 0) for type_ in zip(op.shapes, op.dtypes, strict=True)]
-        if op.name in ("dot_general", "cholesky", "triangular_solve"):
+        if op.name in ("dot_general", "cholesky", "triangular_solve") and op.shapes[0]:
             summed = op.attrs.get("lhs_contracting_dimensions", (-1,) * (op.name != "dot_general"))
             work = math.prod([*op.shapes[0], *(args[0].shape[axis] for axis in summed)])
             self.largest_product = max(self.largest_product, work)
@@ -197,9 +197,11 @@ class Translator:
         self.tables.setdefault(key, array)
         number = 1 + len(self.signature.shared) + len(self.signature.carry)
         table = from_argument(number + list(self.tables).index(key), shape, dtype, any_layout=True)
-        return Tensor(
-            shape, dtype, lambda i: const(array[i], dtype) if is_constant(i) else table[i]
-        )
+
+        def element(index: Any) -> Node:
+            return const(array[index], dtype) if is_constant(index) else table[index]
+
+        return Tensor(shape, dtype, element)
 
     def while_(self, op: Op, args: list[Tensor], values: dict[int, Tensor]) -> list[Tensor]:
         test, body = op.regions
