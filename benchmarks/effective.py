@@ -55,8 +55,9 @@ def peer(
 ) -> list[Trial]:
     """`sampler` is "library metric". `layout` is "vmap", or "threads" for a chain to a core."""
     target = _load(model)
-    # TF32 products on a GPU are too coarse for an accept ratio.
-    jax.config.update("jax_default_matmul_precision", "highest")
+    # TF32 products are too coarse for an accept ratio. A CPU has none, and "highest" slows it.
+    if jax.default_backend() == "gpu":
+        jax.config.update("jax_default_matmul_precision", "highest")
 
     def score(positions: Position) -> Row:
         return _score(model, target, positions)

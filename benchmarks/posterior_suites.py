@@ -12,8 +12,15 @@ from benchmarks.tables import best, compare, number, outcomes, table
 CHEES = "blackjax chees"
 DENSE, DIAGONAL, LOW_RANK = "blackjax welford_dense", "blackjax fisher_diag", "blackjax low_rank"
 ALL_NUTS = ("numpyro dense", DENSE, LOW_RANK, DIAGONAL, "numpyro diag")
+# The NUTS that won on a CPU. A run with many chains has no time to try all five.
+BEST_NUTS = dict.fromkeys(NAMES, DENSE) | {
+    "eight_schools": "numpyro diag",
+    "sblrc": LOW_RANK,
+    "gp": LOW_RANK,
+}
 MANY_CHAINS = 64  # From here, peers run vectorised and short, and ChEES joins them.
-SHORT_WARMUP = 300
+SHORT_WARMUP, FEW_DRAWS = 300, 200
+COSTLIEST = "logistic"  # Its time goes on one matrix product, which vectorised chains share.
 
 
 @dataclass(frozen=True)
@@ -28,14 +35,17 @@ class Contest:
 
     def ours(self, model: str, sampler: str = "default", engine: str = "auto") -> Job:
         arguments = {"model": model, "sampler": sampler, "engine": engine, "chains": self.chains}
-        arguments["draws"] = self.plan.draws or self.draws
+        arguments["draws"] = self._draws(model)
         return self._job("effective.ours", "jmcmc", arguments)
 
     def peer(self, model: str, sampler: str, layout: str, warmup: int, bar: float = 0) -> Job:
-        draws = 200 if self.chains >= MANY_CHAINS else self.plan.draws or self.draws
+        draws = FEW_DRAWS if self.chains >= MANY_CHAINS else self._draws(model)
         arguments = {"model": model, "sampler": sampler, "layout": layout, "chains": self.chains}
         arguments |= {"warmup": warmup, "draws": draws}
         return self._job("effective.peer", sampler.split()[0], arguments, bar)
+
+    def _draws(self, model: str) -> int:
+        return self.plan.draws or (FEW_DRAWS if model == COSTLIEST else self.draws)
 
     def _job(self, task: str, library: str, arguments: Row, bar: float = 0) -> Job:
         return self.plan.job(task, library, arguments, 1 if self.large else 5, self.large, bar)
@@ -51,10 +61,11 @@ class Contest:
         def to_beat() -> float:
             return max((each.speed for each in outcomes(rows) if each.runs), default=0)
 
-        # A large model's cost is in its gradient, which chains share best when vectorised.
-        layout = "vmap" if model == "logistic" else "threads"
+        layout = "vmap" if model == COSTLIEST else "threads"
         for sampler in samplers:
-            enter(sampler, layout, 1000 if vary else SHORT_WARMUP, to_beat())
+            enter(
+                sampler, layout, 1000 if vary else min(SHORT_WARMUP, self._draws(model)), to_beat()
+            )
         if vary and rows:
             for leader in outcomes(rows)[:2]:
                 enter(leader["sampler"], layout, SHORT_WARMUP, to_beat())
@@ -110,7 +121,7 @@ class Contest:
             for engine, mine in by_engine.items():
                 rivals = nuts if sampler == "NUTS" else peers
                 show(f"{sampler} sampler, {engine} engine, against the best peer", mine, rivals)
-            if len(vectorised) < len(peers) and not self.large and vectorised:
+            if 0 < len(vectorised) < len(peers) and not self.large:
                 show(
                     f"{sampler} sampler against that peer vectorised", by_engine["auto"], vectorised
                 )
@@ -133,19 +144,16 @@ def posteriors(plan: Plan) -> None:
             contest.run("posteriordb", ["default"], {m: (CHEES, BEST_NUTS[m]) for m in NAMES})
 
 
-# Which NUTS won on a CPU with a short warm-up: a GPU has no time to try all five.
-BEST_NUTS = dict.fromkeys(NAMES, DENSE)
-
-
 def large(plan: Plan) -> None:
-    """Four large models, on one seed and with fewer draws."""
+    """Large models, on one seed and with fewer draws."""
     models = plan.among(synthetic.LARGE)
     for chains in plan.by_device(plan.chains, [4], [1024]):
         if chains < MANY_CHAINS:
-            peers = dict.fromkeys(models, (DIAGONAL, LOW_RANK))
+            correlated = dict.fromkeys(("gaussian", "hierarchical"), (LOW_RANK, DIAGONAL))
+            peers = dict.fromkeys(models, (DIAGONAL,)) | correlated
         else:
             peers = dict.fromkeys(models, (CHEES,))
-        draws = 500 if chains < MANY_CHAINS else 200
+        draws = 500 if chains < MANY_CHAINS else FEW_DRAWS
         Contest(plan, models, chains, draws, large=True).run("Large models", ["default"], peers)
 
 
@@ -153,7 +161,7 @@ def heldout(plan: Plan) -> None:
     """Six models shaped like other posteriordb entries, which nothing should be tuned on."""
     models = plan.among(synthetic.HELD_OUT)
     for chains in plan.by_device(plan.chains, [4], [1024]):
-        peers = (DIAGONAL, LOW_RANK) if chains < MANY_CHAINS else (CHEES, LOW_RANK)
+        peers = (LOW_RANK, DIAGONAL) if chains < MANY_CHAINS else (CHEES, LOW_RANK)
         Contest(plan, models, chains).run("Held out", ["default"], dict.fromkeys(models, peers))
 
 

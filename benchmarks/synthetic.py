@@ -34,11 +34,11 @@ def _coin_flips(rng: np.random.Generator, logit: jax.typing.ArrayLike) -> jax.Ar
     return jnp.asarray(rng.logistic(size=np.shape(logit)) < logit, float)
 
 
-def gaussian(rng: np.random.Generator, size: int = 1000, stretched: int = 50) -> Model:
-    """Scales from 0.1 to 10, and under them random directions stretched up to 20 times."""
+def gaussian(rng: np.random.Generator, size: int = 1000, stretched: int = 20) -> Model:
+    """Scales from 0.1 to 10, and under them random directions stretched up to 10 times."""
     scale, centre = np.geomspace(0.1, 10, size), rng.normal(size=size)
     directions = np.linalg.qr(rng.normal(size=(size, stretched)))[0]
-    stretch = np.geomspace(20, 1, stretched)
+    stretch = np.geomspace(10, 1, stretched)
     sd = scale * np.sqrt(1 + directions**2 @ (stretch**2 - 1))
     scales, mean, basis, shrink = map(jnp.asarray, (scale, centre, directions, 1 / stretch - 1))
 
@@ -47,6 +47,21 @@ def gaussian(rng: np.random.Generator, size: int = 1000, stretched: int = 50) ->
         return _normal(z + basis @ (shrink * (z @ basis)))
 
     return Model(logdensity, {"x": jnp.zeros(size)}, mean={"x": centre}, sd={"x": sd})
+
+
+def rotated_gaussian(rng: np.random.Generator, shape: tuple[int, int] = (25, 40)) -> Model:
+    """Principal sds from 0.1 to 10, rotated so that no diagonal or low-rank metric fits them."""
+    # A Kronecker product of two rotations mixes all coordinates, at little cost.
+    rotations = [np.linalg.qr(rng.normal(size=(size, size)))[0] for size in shape]
+    principal = rng.permutation(np.geomspace(0.1, 10, np.prod(shape))).reshape(shape)
+    centre = rng.normal(size=shape)
+    sd = np.sqrt(rotations[0] ** 2 @ principal**2 @ rotations[1].T ** 2)
+    left, right, scales, mean = map(jnp.asarray, (*rotations, principal, centre))
+
+    def logdensity(p: Position) -> jax.Array:
+        return _normal(left.T @ (p["x"] - mean) @ right / scales)
+
+    return Model(logdensity, {"x": jnp.zeros(shape)}, mean={"x": centre}, sd={"x": sd})
 
 
 def volatility(rng: np.random.Generator, size: int = 2500) -> Model:
@@ -311,7 +326,7 @@ def _by_name(*builders: Callable[..., Model]) -> dict[str, Callable[..., Model]]
     return {builder.__name__: builder for builder in builders}
 
 
-LARGE = _by_name(gaussian, volatility, hierarchical, logistic)
+LARGE = _by_name(gaussian, rotated_gaussian, volatility, hierarchical, logistic)
 HARD = _by_name(centred_schools, funnel, banana)
 HELD_OUT = _by_name(
     correlated_regression, item_response, hidden_markov, radon, poisson_glmm, student_regression

@@ -60,8 +60,8 @@ def measure(trial: Trial, job: Job, lock: str, first_call: float) -> Iterator[Ro
         del output
         yield row
         spent += seconds
-        fastest = max(fastest, row["work"] / seconds)
-        if spent > job.patience or (spent > RACE_SECONDS and fastest < RACE * job.bar):
+        fastest = max(fastest, row["work"] / seconds * row.get("right", True))
+        if spent > job.patience or (spent > RACE_SECONDS and 0 < fastest < RACE * job.bar):
             return
 
 
