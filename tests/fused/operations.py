@@ -59,6 +59,7 @@ def arguments(dtype):
     own["few"] = np.array([[0, 2, 2], [-9, 1, 80], [69, -1, 3]], np.int32)
     own["a"], own["b"] = pairs(EDGES, dtype)
     own["p"], own["q"] = pairs(INTEGER_EDGES, np.int32)
+    own["integers"] = {t: pairs(INTEGER_EDGES, t) for t in ("int32", "uint32", "int8")}
     own["key"] = rng.integers(2**32, size=(CHAINS, 2), dtype=np.uint32)
     return shared, own
 
@@ -91,13 +92,13 @@ def integers(v):
     )
     unary = lax.neg, lax.bitwise_not, lax.population_count, lax.clz, lax.sign
     results = {}
-    for dtype in ("int32", "uint32", "int8"):
-        p, q = v.p.astype(dtype), v.q.astype(dtype)
+    for dtype, (p, q) in v.integers.items():
         results |= {f"{f.__name__} {dtype}": (f(p, q), f(p[9], q[22])) for f in binary}
         results |= {f"{f.__name__} {dtype}": (f(p), f(p[9])) for f in unary}
     yes, also = v.p > 0, v.q > 0
     results["bools"] = yes & also, yes | also, yes ^ also, ~yes, yes < also, yes == (v.s > 0)
     results["others"] = abs(v.p), v.p.astype(v.s.dtype), v.p ** (v.q % 7), v.p // 3, v.p % -3
+    results["casts"] = [v.p.astype(dtype) for dtype in ("uint8", "int16", "uint32", "bool")]
     return results
 
 
@@ -216,10 +217,14 @@ def linear_algebra(v):
             jnp.einsum("bij,bik->bjk", v.cube, v.cube),
             v.p @ v.q,
         ],
-        "cholesky": [jnp.linalg.cholesky(x) for x in (spread(v.m), spread(v.cube.mT), v.big, v.m)],
+        "cholesky": [
+            jnp.linalg.cholesky(x)
+            for x in (spread(v.m), spread(v.cube.mT), spread(v.cube[0] * v.s), v.big, v.m)
+        ],
         "solves": [
             linalg.solve_triangular(a, v.y[:7], lower=True),
             linalg.solve_triangular(a, v.big, trans=1),
+            linalg.solve_triangular(v.m + 5 * jnp.eye(3), v.tall.T),
             lax.linalg.triangular_solve(a / 5, v.y[:14].reshape(2, 7), unit_diagonal=True),
             linalg.solve_triangular(v.square + 30 * jnp.eye(37), v.z, lower=True, trans=1),
         ],

@@ -5,7 +5,7 @@ import functools
 import jax
 import pytest
 
-from tests.fused.machines import assert_same, on_gpu, one_step, run_fused, run_scan
+from tests.fused.machines import assert_same, on_gpu, one_step, run_fused
 from tests.fused.operations import FAMILIES, arguments
 
 
@@ -15,7 +15,9 @@ def job(family, dtype):
 
 @functools.cache
 def expected(family, dtype):
-    return run_scan(job(family, dtype))[1]
+    with jax.default_device(jax.devices("cpu")[0]):
+        results = jax.jit(jax.vmap(FAMILIES[family], (None, 0)))(*arguments(dtype))
+    return jax.tree.map(lambda x: x[:, None], results)
 
 
 @pytest.mark.parametrize("machine", ["host", "emulated-4", *on_gpu(1, 8, 64)])

@@ -17,6 +17,7 @@ from jmcmc.engines.fused.tensor import (
     Shape,
     Tensor,
     full,
+    grid,
     is_one_pass,
     reduction,
     replace,
@@ -167,9 +168,9 @@ def _transposed(x: Tensor) -> Tensor:
     return view(x, (*batch, columns, rows), lambda index: (*index[:-2], index[-1], index[-2]))
 
 
-def _row(like: Tensor, element: Callable[[Indices], Node]) -> Tensor:
+def _row(like: Tensor, element: Callable[[Indices], Node], loop: bool) -> Tensor:
     row = Tensor((*like.shape[:-2], 1, like.shape[-1]), like.dtype, element)
-    row.effort = 0 if like.small else COSTLY
+    row.effort = COSTLY * loop
     return row
 
 
@@ -177,17 +178,34 @@ def _by_rows(
     shape: Shape, dtype: str, row: Callable[[Index, Tensor], Tensor], backward: bool = False
 ) -> Tensor:
     """Matrices whose `row(j, result)` depends on the rows before it. The others are still zero."""
+    axis, n = len(shape) - 2, shape[-2]
 
     def advance(step: Index, values: Sequence[Tensor]) -> list[Tensor]:
-        j = scalar.affine([(-1, step)], shape[-2] - 1) if backward else step
-        return [updated(values[0], row(j, values[0]), replace([0] * len(shape), len(shape) - 2, j))]
+        j = scalar.affine([(-1, step)], n - 1) if backward else step
+        return [updated(values[0], row(j, values[0]), replace([0] * len(shape), axis, j))]
 
-    return control.repeat(shape[-2], [full(shape, dtype, 0)], advance)[0]
+    def joined(rows: dict[Index, Tensor]) -> Tensor:
+        def element(index: Indices) -> Node:
+            j = index[axis]
+            return rows[j][replace(index, axis, 0)] if j in rows else const(0, dtype)
+
+        return Tensor(shape, dtype, element)
+
+    if n > SMALL:
+        return control.repeat(n, [full(shape, dtype, 0)], advance)[0]
+    rows: dict[Index, Tensor] = {}  # A few rows are unrolled, and stay in registers to the end.
+    for j in reversed(range(n)) if backward else range(n):
+        rows[j] = last = row(j, joined(dict(rows)))
+    result = joined(rows)
+    if result.small:
+        return result.computed
+    bound, points = grid(last.shape, always_loop=last.costly)
+    return result.stored_by((bound, [replace(point, axis, j) for j in rows for point in points]))
 
 
 def cholesky(op: Op, a: Tensor) -> Tensor:
     """The factor is NaN throughout if the matrix is not positive definite."""
-    n = a.shape[-1]
+    n, one = a.shape[-1], const(1, a.dtype)
     a = _transposed(a.reusable) if op.attrs.get("lower") else a.reusable
 
     def row(j: Index, upper: Tensor) -> Tensor:
@@ -199,11 +217,12 @@ def cholesky(op: Op, a: Tensor) -> Tensor:
             return a[(*index[:-2], j, index[-1])] - total("add", a.dtype, (n,), term, index)
 
         def scaled(index: Indices) -> Node:
-            value = rest[index] / apply("sqrt", rest[(*index[:-1], j)])
+            value = rest[index] * (one / apply("sqrt", rest[(*index[:-1], j)]))
             return select(_before(index[-1], j), const(0, a.dtype), value)
 
-        rest = _row(a, remainder).computed
-        return _row(a, scaled)
+        rest = _row(a, remainder, loop=False)
+        rest = rest.computed if n > SMALL else rest
+        return _row(a, scaled, loop=False)
 
     def checked(index: Indices) -> Node:  # A failure in any row reaches the last pivot.
         return select(apply("gt", upper[(*index[:-2], n - 1, n - 1)], 0), upper[index], math.nan)
@@ -228,9 +247,10 @@ def triangular_solve(op: Op, a: Tensor, b: Tensor) -> Tensor:
                 return select(solved, a[(*index[:-2], j, *k)] * x[(*index[:-2], *k, index[-1])], 0)
 
             rest = b[(*index[:-2], j, index[-1])] - total("add", b.dtype, (n,), term, index)
-            return rest if op.attrs["unit_diagonal"] else rest / a[(*index[:-2], j, j)]
+            one = const(1, a.dtype)
+            return rest if op.attrs["unit_diagonal"] else rest * (one / a[(*index[:-2], j, j)])
 
-        return _row(b, element)
+        return _row(b, element, loop=not b.small)
 
     x = _by_rows(b.shape, b.dtype, row, backward=not lower)
     return x if left else _transposed(x)

@@ -18,6 +18,7 @@ from jmcmc.engines.fused.scalar import Index, Node, Unsupported, apply, as_node,
 
 Shape = tuple[int, ...]
 Indices = tuple[Index, ...]
+Cover = tuple[tuple[Node, ...], list[Indices]]  # loops, outermost first, and each turn's points
 
 SMALL = 16  # A tensor of up to this many elements lives in registers.
 WIDE = 32  # An axis up to this long is unrolled beside a longer one.
@@ -67,6 +68,11 @@ class Tensor:
     @functools.cached_property
     def in_memory(self) -> "Tensor":
         return self if self.array else self.like(from_array(self.shape, self.dtype, self.stored))
+
+    def stored_by(self, cover: Cover) -> "Tensor":
+        where = functools.partial(address, self.shape)
+        array = write(blank(self.dtype, self.size), self, where, cover)
+        return from_array(self.shape, self.dtype, array)
 
     @functools.cached_property
     def computed(self) -> "Tensor":
@@ -123,8 +129,8 @@ def free_indices(index: Iterable[Index]) -> set[Node]:
 
 def grid(
     shape: Shape, outer: Iterable[Index] = (), always_loop: bool = False, unroll: int = SMALL
-) -> tuple[tuple[Node, ...], list[Indices]]:
-    """Cover `shape` with loops, outermost first, and the points to visit in each iteration."""
+) -> Cover:
+    """Cover `shape`, with loops over its long axes and points along its short ones."""
     if math.prod(shape) > scalar.LARGEST_INDEX:
         raise Unsupported(f"an array of shape {shape}")
     taken = free_indices(outer)
@@ -159,11 +165,13 @@ def load(array: Node, where: Index, dtype: str) -> Node:
     return scalar.cast(make("load", array.dtype, (array, as_node(where))), dtype)
 
 
-def write(array: Node, values: Tensor, where: Callable[[Indices], Index]) -> Node:
+def write(
+    array: Node, values: Tensor, where: Callable[[Indices], Index], cover: Cover | None = None
+) -> Node:
     """`array`, with each element of `values` put at the address that `where` gives its index."""
     if values.size == 0:
         return array
-    bound, points = grid(values.shape, always_loop=values.costly)
+    bound, points = cover or grid(values.shape, always_loop=values.costly)
     pairs = [(as_node(where(point)), scalar.cast(values[point], array.dtype)) for point in points]
     args = array, *itertools.chain.from_iterable(pairs)
     return make("store", array.dtype, args, bound=bound, size=array.size)
@@ -302,11 +310,4 @@ def reduction(
     )
     if not is_one_pass(shape, reduced):
         return tensor
-    elements = tensor.elements()
-    if tensor.small:
-        return from_elements(shape, dtype, elements)
-    new = blank(dtype, tensor.size)
-    places = [as_node(address(shape, index)) for index in every(shape)]
-    values = [scalar.cast(element, new.dtype) for element in elements]
-    pairs = itertools.chain.from_iterable(zip(places, values, strict=True))
-    return from_array(shape, dtype, make("store", new.dtype, (new, *pairs), size=tensor.size))
+    return tensor.computed if tensor.small else tensor.stored_by(((), list(every(shape))))
