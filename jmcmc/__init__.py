@@ -1,6 +1,12 @@
 """Markov chain Monte Carlo in JAX."""
 
+from jmcmc import diagnostics, testing
+from jmcmc.core.accept import accept
 from jmcmc.core.errors import SamplingError, SamplingWarning
+from jmcmc.core.kernel import Kernel, kernel
+from jmcmc.core.pytree import static
+from jmcmc.core.sampler import Sampler
+from jmcmc.core.state import Info, State
 from jmcmc.core.support import (
     correlation_cholesky,
     discrete,
@@ -11,18 +17,58 @@ from jmcmc.core.support import (
     real,
     simplex,
 )
+from jmcmc.core.target import Target
 from jmcmc.markov import MarkovChain
+from jmcmc.run.result import Result
+from jmcmc.run.sample import sample, warmup
+from jmcmc.samplers.conditional import Conditional
+from jmcmc.samplers.cycle import Cycle, Mixture
+from jmcmc.samplers.elliptical_slice import EllipticalSlice
+from jmcmc.samplers.enumerate import Enumerate
+from jmcmc.samplers.gibbs import Gibbs
+from jmcmc.samplers.hmc import HMC, MALA
+from jmcmc.samplers.metropolis import Metropolis
+from jmcmc.samplers.nuts import NUTS
+from jmcmc.samplers.proposals import Independence, MetropolisHastings, RatioMetropolis
+from jmcmc.samplers.slice import Slice
 
 __all__ = [
+    "HMC",
+    "MALA",
+    "NUTS",
+    "Conditional",
+    "Cycle",
+    "EllipticalSlice",
+    "Enumerate",
+    "Gibbs",
+    "Independence",
+    "Info",
+    "Kernel",
     "MarkovChain",
+    "Metropolis",
+    "MetropolisHastings",
+    "Mixture",
+    "RatioMetropolis",
+    "Result",
+    "Sampler",
+    "SamplingError",
+    "SamplingWarning",
+    "Slice",
+    "State",
+    "Target",
+    "accept",
     "correlation_cholesky",
+    "diagnostics",
     "discrete",
     "integer",
     "interval",
+    "kernel",
     "ordered",
     "positive",
     "real",
+    "sample",
     "simplex",
-    "SamplingError",
-    "SamplingWarning",
+    "static",
+    "testing",
+    "warmup",
 ]

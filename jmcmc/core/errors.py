@@ -13,3 +13,7 @@ class SamplingError(RuntimeError):
 
 class SamplingWarning(UserWarning):
     """The draws may not represent the target."""
+
+
+class StartError(SamplingError, ValueError):
+    """Sampling cannot begin at `init`. The argument or the model may be at fault."""

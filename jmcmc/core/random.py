@@ -5,6 +5,7 @@ random numbers: as easy as 1, 2, 3"). Keys are ordinary JAX keys. Each function 
 counters, so one key serves one call of each of them with no split; `stream` gives further calls.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -17,6 +18,7 @@ _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
 # The top byte of the second counter word keeps the uses of one key apart.
 _FOLD, _BITS, _UNIFORM, _NORMAL, _EXPONENTIAL = (use << 24 for use in range(5))
+MAX_CHAINS = 1 << 24
 Shape = tuple[int, ...]
 
 
@@ -30,6 +32,12 @@ def as_key(key: Any) -> jax.Array:
         return jax.random.wrap_key_data(key)
     came = f"an array of shape {key.shape}" if getattr(key, "shape", ()) else repr(key)
     raise TypeError(f"Expected one JAX key, but got {came}. Make one with jax.random.key(seed).")
+
+
+@functools.cache
+def example() -> jax.ShapeDtypeStruct:
+    """The shape and dtype of the keys that `fold` makes, for tracing users' functions."""
+    return jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
 
 
 def threefry(
@@ -67,9 +75,6 @@ def fold(key: jax.Array, index: Any, chain: Any = 0) -> jax.Array:
     """A new key for each `index` and `chain`: step t of chain c uses `fold(key, t, c)`."""
     words = _hash(key, jnp.asarray(index, np.uint32), jnp.asarray(chain, np.uint32) + _FOLD)
     return jax.random.wrap_key_data(jnp.stack(words, axis=-1), impl="threefry2x32")
-
-
-MAX_CHAINS = 1 << 24
 
 
 def bits(key: jax.Array, shape: Shape = (), stream: Any = 0) -> jax.Array:

@@ -46,6 +46,10 @@ class Support(Frozen):
         """Whether `x` is so near the boundary that floats cannot hold what lies beyond it."""
         return jnp.zeros((), bool)
 
+    def movable(self, shape: Shape) -> np.ndarray:
+        """Which entries can take more than one value."""
+        return np.ones(shape, bool)
+
     def entry(self, shape: Shape, index: jax.Array) -> Self:
         """The support of one entry of the flattened leaf."""
         return jax.tree.map(
@@ -182,6 +186,9 @@ class CorrelationCholesky(Support):
     def free_shape(self, shape: Shape) -> Shape:
         return (*shape[:-2], math.comb(shape[-1], 2))
 
+    def movable(self, shape: Shape) -> np.ndarray:
+        return np.broadcast_to(np.tri(shape[-1], k=-1, dtype=bool), shape)
+
     # Row i is (sinh z, 1) scaled to unit length. The sinh turns polynomial tails exponential.
     def constrain(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
         size = (1 + math.isqrt(1 + 8 * z.shape[-1])) // 2
@@ -200,7 +207,7 @@ class CorrelationCholesky(Support):
 
 
 class Countable(Support):
-    """A discrete set. Its coordinate is the rank of a value, and is rounded on the way back."""
+    """A discrete set. Its coordinates are whole numbers, and neighbours differ by one."""
 
     is_discrete: ClassVar[bool] = True
 
@@ -211,6 +218,10 @@ class Countable(Support):
 
     def value(self, rank: jax.Array) -> jax.Array:
         """The value at each integer rank. Past `count` it is off the support or repeats."""
+        raise NotImplementedError
+
+    def rank(self, x: jax.Array) -> jax.Array:
+        """The inverse of `value`."""
         raise NotImplementedError
 
 
@@ -243,8 +254,11 @@ class Discrete(Countable):
         inside = ((rank >= 0) & (rank < self.count)).all()
         return self.value(rank.astype(np.int32)), jnp.where(inside, 0, -np.inf).astype(z.dtype)
 
+    def rank(self, x: jax.Array) -> jax.Array:
+        return (self._matches(x) * np.arange(self.count, dtype=np.int32)).max(-1)
+
     def unconstrain(self, x: jax.Array) -> jax.Array:
-        return jnp.argmax(self._matches(x), -1)
+        return self.rank(x)
 
     def entry(self, shape: Shape, index: jax.Array) -> Self:
         return self
@@ -263,6 +277,9 @@ class Integer(Countable):
 
     def value(self, rank: jax.Array) -> jax.Array:
         return self.low + rank
+
+    def rank(self, x: jax.Array) -> jax.Array:
+        return (x - self.low).astype(np.int32)
 
     def check(self, name: str, leaf: Any) -> None:
         super().check(name, leaf)

@@ -1,0 +1,114 @@
+"""Learn a metric from draws and their gradients.
+
+The covariance S that minimises the Fisher divergence to the target solves S Cov(g) S = Cov(x)
+(Seyboldt, Carlson and Carpenter, arXiv 2603.18845). On a Gaussian it is exact from any d + 1
+points, mixed or not, which is why warm-up can be short.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jmcmc.adaptation.metric import Dense, Diagonal, LowRank, Metric, matmul, root_mean_square
+from jmcmc.adaptation.windows import deviations
+from jmcmc.core import random
+from jmcmc.core.pytree import select
+from jmcmc.core.sampler import Window
+
+_CHAINS_HAVE_MET = 0.5
+# A low-rank direction is used only if its scale is wrong by more than this.
+_WORTH_STRETCHING = 1.4
+_POWER_ITERATIONS = 4
+
+
+class Estimate(NamedTuple):
+    """A metric, and the window's centred draws in its white coordinates."""
+
+    metric: Metric
+    white: jax.Array
+    # The largest sd of one coordinate, in units of what the metric takes it to be.
+    widest: jax.Array
+    usable: jax.Array
+
+
+def learn(
+    metric: Metric, reach: jax.Array, draws: jax.Array, gradients: jax.Array, window: Window
+) -> Estimate:
+    """From histories with axes (chain, row, coordinate), drawn with steps of size `reach`."""
+    pooled = window.start >= _CHAINS_HAVE_MET
+    x, count = deviations(draws, window, pooled)
+    g, _ = deviations(gradients, window, pooled)
+    spread = root_mean_square(x, count)
+    scale = _scales(spread, root_mean_square(g, count), gradients[0, 0], metric.sd() * reach)
+    x, g = x / scale, g * scale
+    new: Metric
+    if isinstance(metric, Dense):
+        root, inverse = _balance(x, g, count)
+        new, white = Dense(scale[:, None] * root), matmul(x, inverse.T)
+    elif isinstance(metric, LowRank):
+        basis, stretch = _directions(x, g, count, metric.basis)
+        new = LowRank(scale, basis, stretch)
+        white = x + matmul(matmul(x, basis.T) * (1 / stretch - 1), basis)
+    else:
+        new, white = Diagonal(scale), x
+    usable = (spread > 0).any() & jnp.isfinite(white).all() & jnp.isfinite(new.sd()).all()
+    found = Estimate(new, white, (spread / new.sd()).max(), usable)
+    return select(usable, found, Estimate(metric, jnp.zeros_like(x), jnp.ones_like(count), usable))
+
+
+def measure(
+    metric: Metric, reach: jax.Array, draws: jax.Array, gradients: jax.Array, window: Window
+) -> Estimate:
+    """As `learn`, for a metric that the user has given: it stays, and is only measured against."""
+    x, count = deviations(draws, window, window.start >= _CHAINS_HAVE_MET)
+    white = jnp.linalg.solve(metric.factor, x.T).T if isinstance(metric, Dense) else x / metric.sd()
+    widest = (root_mean_square(x, count) / metric.sd()).max()
+    return Estimate(metric, white, jnp.where(widest > 0, widest, 1), widest > 0)
+
+
+def _scales(spread: jax.Array, sway: jax.Array, slope: jax.Array, stride: jax.Array) -> jax.Array:
+    """Each coordinate's scale, from the sds of the coordinate and of its gradient."""
+    balanced = jnp.sqrt(spread) * jax.lax.rsqrt(sway)
+    # No change in the gradient: the density is flat or linear here, or the steps were too short.
+    beyond = jnp.minimum(jnp.where(spread > 0, 2 * spread, 1e3 * stride), 1 / abs(slope))
+    return jnp.where((spread > 0) & (sway > 0), jnp.minimum(balanced, 1e4 * spread), beyond)
+
+
+def _balance(x: jax.Array, g: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A with A.T Cov(g) A = inv(A) Cov(x) inv(A).T, and its inverse."""
+    dimension = x.shape[1]
+    identity = jnp.eye(dimension, dtype=x.dtype)
+    # The same ridge on both leaves unseen directions alone. With few draws, that is most of them.
+    rounding = 8 * jnp.finfo(x.dtype).eps * dimension**0.5
+    ridge = jnp.maximum(0.1 * (dimension / count) ** 4, rounding)
+
+    def covariance(rows: jax.Array) -> jax.Array:
+        product = matmul(rows.T, rows) / count
+        return product + jnp.minimum(ridge, 0.1) * jnp.trace(product) / dimension * identity
+
+    lower = jnp.linalg.cholesky(covariance(g))
+    values, vectors = jnp.linalg.eigh(matmul(lower.T, matmul(covariance(x), lower)))
+    sds = jnp.maximum(values, rounding * values[-1]) ** 0.25
+    root = jax.scipy.linalg.solve_triangular(lower.T, vectors * sds, lower=False)
+    return root, matmul(lower, vectors / sds).T
+
+
+def _directions(
+    x: jax.Array, g: jax.Array, count: jax.Array, previous: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The loosest and the stiffest few directions, and the scale of each."""
+    rank, dimension = previous.shape
+    noise = random.normal(jax.random.key(0), previous.shape, x.dtype) / dimension**0.5
+
+    def sharpen(_: jax.Array, basis: jax.Array) -> jax.Array:
+        stiff, loose = jnp.split(basis, 2)
+        images = [matmul(matmul(stiff, g.T), g), matmul(matmul(loose, x.T), x)]
+        return jnp.linalg.qr(jnp.concatenate(images).T / count + 1e-6 * basis.T)[0].T
+
+    basis = jax.lax.fori_loop(0, _POWER_ITERATIONS, sharpen, previous + 0.1 * noise)
+    root, _ = _balance(matmul(x, basis.T), matmul(g, basis.T), count)
+    variances, turn = jnp.linalg.eigh(matmul(root, root.T))
+    stretch = jnp.sqrt(variances)
+    matters = jnp.maximum(stretch, 1 / stretch) > _WORTH_STRETCHING
+    return matmul(turn.T, basis), jnp.where(matters, stretch, 1)

@@ -1,0 +1,141 @@
+"""Metrics: a square root A of the covariance that moves should have, in one of three forms."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmcmc.core.pytree import Frozen, as_array, namespace
+
+FORMS = ("diagonal", "dense", "low_rank")
+# A dense metric is always worth its cost up to here, and never past `_DENSE_LIMIT`.
+_DENSE_ALWAYS = 64
+_DENSE_LIMIT = 1024
+
+
+def matmul(a: Any, b: Any) -> jax.Array:
+    """A product at full precision, which a GPU does not give by default."""
+    return jnp.matmul(a, b, precision="highest")
+
+
+class Metric(Frozen):
+    """Maps white coordinates, in which the target should look standard, to the target's own."""
+
+    def color(self, white: jax.Array) -> jax.Array:
+        """A @ white: a displacement."""
+        raise NotImplementedError
+
+    def pull(self, gradient: jax.Array) -> jax.Array:
+        """A.T @ gradient: the gradient in white coordinates."""
+        raise NotImplementedError
+
+    def sd(self) -> jax.Array:
+        """The standard deviation of each coordinate."""
+        raise NotImplementedError
+
+
+class Diagonal(Metric):
+    """A = diag(scale)."""
+
+    scale: Any
+
+    def color(self, white: jax.Array) -> jax.Array:
+        return self.scale * white
+
+    def pull(self, gradient: jax.Array) -> jax.Array:
+        return self.scale * gradient
+
+    def sd(self) -> jax.Array:
+        return self.scale
+
+
+class Dense(Metric):
+    """A = factor."""
+
+    factor: Any
+
+    def color(self, white: jax.Array) -> jax.Array:
+        return matmul(self.factor, white)
+
+    def pull(self, gradient: jax.Array) -> jax.Array:
+        return matmul(gradient, self.factor)
+
+    def sd(self) -> jax.Array:
+        return root_mean_square(self.factor.T, 1.0)
+
+
+class LowRank(Metric):
+    """A = diag(scale) (I + basis.T diag(stretch - 1) basis), for orthonormal rows of `basis`."""
+
+    scale: Any
+    basis: Any
+    stretch: Any
+
+    def _stretched(self, vector: jax.Array) -> jax.Array:
+        return vector + matmul((self.stretch - 1) * matmul(self.basis, vector), self.basis)
+
+    def color(self, white: jax.Array) -> jax.Array:
+        return self.scale * self._stretched(white)
+
+    def pull(self, gradient: jax.Array) -> jax.Array:
+        return self._stretched(self.scale * gradient)
+
+    def sd(self) -> jax.Array:
+        return self.scale * jnp.sqrt(1 + matmul(self.stretch**2 - 1, self.basis**2))
+
+
+def root_mean_square(rows: jax.Array, count: Any) -> jax.Array:
+    """Of each column, with no overflow or underflow in the squares."""
+    largest = abs(rows).max(0)
+    unit = jnp.where(largest > 0, largest, 1)
+    return unit * jnp.sqrt(((rows / unit) ** 2).sum(0) / count)
+
+
+def is_dense_affordable(dimension: int, cost: int) -> bool:
+    """Whether d x d products are cheap, by themselves or beside a density of this cost."""
+    return dimension <= _DENSE_ALWAYS or (dimension <= _DENSE_LIMIT and dimension**2 <= 2 * cost)
+
+
+def identity(form: str, dimension: int, dtype: Any, cost: int = 0) -> Metric:
+    """The metric that warm-up starts from. A low rank is as high as a density's `cost` hides."""
+    ones = np.ones(dimension, dtype)
+    if form == "diagonal" or dimension == 1:
+        return Diagonal(ones)
+    if form == "dense":
+        return Dense(np.diag(ones))
+    rank = min(int(np.clip(cost // (8 * dimension), 4, 16)) * 2, dimension // 2 * 2)
+    return LowRank(ones, np.zeros((rank, dimension), dtype), np.ones(rank, dtype))
+
+
+def from_covariance(covariance: Any, what: str) -> Metric:
+    """The metric of a user's variance, vector of variances, or covariance matrix."""
+    covariance = as_array(covariance, what) * 1.0
+    xp = namespace(covariance)
+    covariance = xp.asarray(covariance)
+    if covariance.ndim < 2:
+        if xp is np and not (np.isfinite(covariance) & (covariance > 0)).all():
+            raise ValueError(f"{what} must be positive and finite, but got {covariance}.")
+        return Diagonal(xp.sqrt(covariance))
+    if covariance.ndim > 2 or covariance.shape[0] != covariance.shape[1]:
+        raise ValueError(f"{what} must be a square matrix, but has shape {covariance.shape}.")
+    if xp is jnp:
+        return Dense(jnp.linalg.cholesky(covariance))
+    tolerance = 1e-4 * np.sqrt(abs(np.outer(covariance.diagonal(), covariance.diagonal())))
+    if not (abs(covariance - covariance.T) <= tolerance).all():
+        raise ValueError(f"{what} must be symmetric and finite. Give a covariance, not its factor.")
+    try:
+        return Dense(np.linalg.cholesky(covariance.astype(float)).astype(covariance.dtype))
+    except np.linalg.LinAlgError:
+        raise ValueError(f"{what} must be positive definite. Add to its diagonal.") from None
+
+
+def fit(metric: Metric, dimension: int, dtype: Any, what: str) -> Metric:
+    """`metric` for coordinates of this number and dtype, or an error if it is for others."""
+    first = jax.tree.leaves(metric)[0]
+    if first.ndim and len(first) != dimension:
+        raise ValueError(
+            f"{what} is for {len(first)} coordinates, but the position has {dimension} "
+            "unconstrained ones."
+        )
+    return jax.tree.map(lambda part: part if part.dtype == dtype else part.astype(dtype), metric)

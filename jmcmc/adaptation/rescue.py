@@ -1,0 +1,85 @@
+"""Move chains between windows: apart if they share a start, and out of modes with no mass."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jmcmc.adaptation.metric import root_mean_square
+from jmcmc.adaptation.windows import deviations
+from jmcmc.core.pytree import PyTree
+from jmcmc.core.sampler import Window
+from jmcmc.core.state import State
+from jmcmc.core.target import Target
+
+_NEGLIGIBLE_LOG_MASS = 12.0
+_OVERDISPERSION = 2.0
+# The most entropy credited to an integer that has no upper bound.
+_OPEN_ENTROPY = 10.0
+
+
+class Site(NamedTuple):
+    """The continuous leaves' unconstrained coordinates, and the log-density in those."""
+
+    coordinates: jax.Array
+    logdensity: jax.Array
+
+
+def _continuous(target: Target, position: PyTree) -> tuple[Target, list[Any]]:
+    pairs = [pair for pair in target.leaves(position) if not pair[0].is_discrete]
+    return Target(None, [support for support, _ in pairs]), [leaf for _, leaf in pairs]
+
+
+def site(target: Target, state: State) -> Site | None:
+    """What a chain writes down for the functions below. `None` if they have nothing to go on."""
+    continuous, leaves = _continuous(target, state.position)
+    if state.logdensity is None or not continuous.dimension(leaves):
+        return None
+    point = continuous.locate(leaves, state.logdensity)
+    return Site(point.coordinates, point.logdensity + point.log_jacobian)
+
+
+def donors(target: Target, position: PyTree, history: Site, window: Window) -> jax.Array:
+    """For each chain, the chain to carry on from: itself, unless its mode's mass is negligible.
+
+    A mode's log mass is its mean log-density plus its entropy, here that of a Gaussian with the
+    chain's variances. Every doubt is resolved in favour of leaving the chain where it is.
+    """
+    chains, _, dimension = history.coordinates.shape
+    rows = window.filled.sum()
+    level = jnp.where(window.filled, history.logdensity, 0).sum(1) / rows
+    centred, _ = deviations(history.coordinates, window, jnp.zeros((), bool))
+    sds = jax.vmap(root_mean_square, (0, None))(centred.reshape(history.coordinates.shape), rows)
+    entropy = jnp.log(jnp.maximum(sds, jnp.finfo(sds.dtype).tiny)).sum(1)
+    best = jnp.argmax(level + entropy)
+    deficit = level[best] - level - jnp.maximum(entropy - entropy[best], 0)
+    noise = 3 * math.sqrt(dimension) + 0.1 * dimension
+    pairs: list[Any] = target.leaves(position)
+    discrete_entropy = sum(
+        leaf.size * (math.log(support.count) if support.count else _OPEN_ENTROPY)
+        for support, leaf in pairs
+        if support.is_discrete
+    )
+    stranded = deficit > _NEGLIGIBLE_LOG_MASS + noise + discrete_entropy
+    return jnp.where(stranded, best, jnp.arange(chains))
+
+
+def spread(
+    target: Target, roams: PyTree, position: PyTree, history: Site, window: Window
+) -> PyTree:
+    """One chain's position, pushed out from its recent mean. That needs no notion of scale.
+
+    Only leaves that `roams` marks are touched: the user's own moves may keep others to a subset.
+    """
+    continuous, leaves = _continuous(target, position)
+    now = continuous.unconstrain(leaves)
+    offset = jnp.where(window.filled[:, None], now - history.coordinates, 0).sum(0)
+    further = now + (_OVERDISPERSION - 1) * offset / window.filled.sum()
+    pushed = iter(continuous.constrain(further, leaves)[0])
+
+    def choose(leaf: Any, support: Any, free: bool) -> Any:
+        new = leaf if support.is_discrete else next(pushed)
+        return new if free else leaf
+
+    return jax.tree.map(choose, position, target.support, roams)

@@ -1,0 +1,49 @@
+"""How long a Hamiltonian trajectory should be.
+
+In white coordinates a Gaussian direction of sd s oscillates with period 2 pi s, and a quarter of
+that carries a draw to an independent one. So the length follows the widest direction.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jmcmc.adaptation.metric import matmul
+from jmcmc.core.sampler import Window
+
+MAX_STEPS = 1024
+_POWER_ITERATIONS = 8
+
+
+def quarter_period(white: jax.Array, widest: jax.Array, window: Window) -> jax.Array:
+    """From a window's centred draws in white coordinates, and the widest single coordinate.
+
+    The widest direction is found in the first half of the window and measured in the second. On
+    the same draws, noise alone would make it 1 + sqrt(d / n) wide.
+    """
+    chains = len(white) // len(window.filled)
+    late = jnp.tile(2 * jnp.arange(len(window.filled)) >= window.filled.sum(), chains)
+
+    def sharpen(_: jax.Array, direction: jax.Array) -> jax.Array:
+        image = matmul(jnp.where(late, 0, matmul(white, direction)), white)
+        return image / (jnp.linalg.norm(image) + jnp.finfo(white.dtype).tiny)
+
+    direction = jax.lax.fori_loop(0, _POWER_ITERATIONS, sharpen, white[0])
+    measured = jnp.maximum(window.filled.sum() // 2, 1) * chains
+    variance = (jnp.where(late, matmul(white, direction), 0) ** 2).sum() / measured
+    return math.pi / 2 * jnp.maximum(jnp.sqrt(variance), widest)
+
+
+def step_limit(length: jax.Array, force: jax.Array, window: Window) -> jax.Array:
+    """The most leapfrog steps that are worth taking next, where the force is typically `force`.
+
+    Early on, the metric is too poor for long trajectories to pay. And steps so short that the
+    force hardly acts cannot be what is rejected: walls and jumps are, and need shorter paths.
+    """
+    return jnp.clip(jnp.minimum(16 * length * force, 4 * 2 ** (16 * window.end)), 1, MAX_STEPS)
+
+
+def jitter(count: jax.Array) -> jax.Array:
+    """A number in [0, 1) that all chains share at a step. Golden-ratio strides cover it evenly."""
+    return ((count * jnp.uint32(0x9E3779B9)) >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24

@@ -1,0 +1,124 @@
+"""A sampler bound to a target: the pure function `(key, state) -> state`."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmcmc.core import random
+from jmcmc.core.pytree import Frozen, PyTree, as_arrays, static
+from jmcmc.core.sampler import Sampler, blank_info, check_sampler
+from jmcmc.core.seal import sealed
+from jmcmc.core.staging import digest, stage
+from jmcmc.core.start import check_start
+from jmcmc.core.state import State
+from jmcmc.core.target import Target, bind_target, fit_dtypes, resolve_support
+
+
+class Kernel(Frozen):
+    """Call it with a key and one chain's state for the next state. Make one with `jm.kernel`."""
+
+    target: Target
+    sampler: Sampler
+    pathwise: bool = static(False)
+    # Tells compiled programs apart when the user's own sampler classes read different globals.
+    signature: Hashable = static(None, repr=False)
+
+    def init(self, position: PyTree) -> State:
+        """The state of a chain that starts at `position`."""
+        kernel, position = self.bind(as_arrays(position, "The position"))
+        state = kernel._run(_start, position)
+        check_start(kernel.target, position, state)
+        return state
+
+    def __call__(self, key: jax.Array, state: State) -> State:
+        if not isinstance(state, State):
+            raise TypeError(f"Expected a state, but got {state!r}. Use kernel.init(position).")
+        return self.bind(state.position)[0]._run(_advance, random.as_key(key), state)
+
+    def refresh(self, state: State) -> State:
+        """The same state with all that is cached recomputed, for when the target has changed."""
+        fresh = self.bind(state.position)[0]._run(_start, state.position)
+        return fresh.replace(count=state.count, info=state.info)
+
+    def _run(self, function: Any, *arguments: Any) -> State:
+        return function(self, *arguments) if self.pathwise else sealed(function, self, *arguments)
+
+    def bind(self, position: PyTree) -> tuple["Kernel", PyTree]:
+        """Check and stage everything for positions like this one, and settle their dtypes."""
+        declared = self.target.support
+        support = resolve_support(declared, position)
+        position = self.sampler.promote(Target(None, support), fit_dtypes(support, position))
+        target = bind_target(self.target.logdensity, resolve_support(declared, position), position)
+        return self.replace(target=target).with_sampler(self.sampler, position), position
+
+    def with_sampler(self, sampler: Sampler, position: PyTree) -> "Kernel":
+        """This bound target, moved by `sampler`."""
+        kernel = self.replace(sampler=sampler.bind(self.target, position), signature=None)
+        if not _has_user_class(sampler):
+            return kernel
+        trial = kernel.replace(sampler=kernel.sampler.begin_tuning(self.target, position))
+        traced = stage(
+            lambda k, key, x: k.advance(key, k.start(x)), trial, random.example(), position
+        )
+        return kernel.replace(signature=(traced.program, *map(digest, traced.data)))
+
+    def start(self, position: PyTree) -> State:
+        """`init` for a bound kernel, with no checks."""
+        count = jnp.zeros((), np.uint32)
+        state = State(position, self.target(position), count, blank_info(self.sampler))
+        return self.sampler.init(self.target, state)
+
+    def advance(self, key: jax.Array, state: State) -> State:
+        """One step of a bound kernel, with no checks."""
+        return self.sampler.step(key, self.target, state).replace(count=state.count + 1)
+
+
+_start = jax.jit(Kernel.start, inline=True)
+_advance = jax.jit(Kernel.advance, inline=True)
+
+
+def _has_user_class(node: Any) -> bool:
+    if not type(node).__module__.startswith("jmcmc."):
+        return True
+    inner = jax.tree.leaves(vars(node), is_leaf=lambda part: isinstance(part, Sampler))
+    return any(_has_user_class(part) for part in inner if isinstance(part, Sampler))
+
+
+def unbound(logdensity: Any, sampler: Sampler, support: PyTree, pathwise: bool = False) -> Kernel:
+    """A kernel that has not met a position. Plain functions are wrapped to make it a pytree."""
+    check_sampler(sampler)
+
+    def wrap(leaf: Any) -> Any:
+        return jax.tree_util.Partial(leaf) if callable(leaf) else leaf
+
+    if jax.tree_util.all_leaves([logdensity]):
+        logdensity = wrap(logdensity)
+    return Kernel(Target(logdensity, support), jax.tree.map(wrap, sampler), pathwise)
+
+
+def kernel(
+    logdensity: Any, sampler: Sampler, support: PyTree = None, *, pathwise: bool = False
+) -> Kernel:
+    """Bind `sampler` to a target, for use in your own `scan` and `vmap`.
+
+    Args:
+        logdensity: position -> scalar, up to a constant. `None` if no sampler needs it.
+        sampler: with all its settings given. `jm.warmup` fills those left out.
+        support: a prefix of the position's tree, such as `{"tau": jm.positive}`.
+        pathwise: allow plain autodiff through steps. That is biased for averages over draws.
+
+    >>> step = kernel(lambda x: -x**2 / 2, jm.Metropolis(scale=2.4))
+    >>> state = step(jax.random.key(0), step.init(0.0))
+    >>> int(state.count)
+    1
+    """
+    result = unbound(logdensity, sampler, support, pathwise)
+    if missing := sampler.missing():
+        raise ValueError(
+            f"A kernel never adapts, and these settings are left out: {', '.join(missing)}. "
+            "Give them, or get a tuned kernel from jm.warmup(key, logdensity, init, sampler)."
+        )
+    return result

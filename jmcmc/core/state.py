@@ -1,0 +1,121 @@
+"""What a kernel carries from one step to the next."""
+
+import enum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmcmc.core.pytree import Frozen, PyTree
+
+
+class Fault(enum.IntFlag):
+    """What went wrong in a step, as bits. A pure kernel cannot raise, so it sets these."""
+
+    NAN_PROPOSAL = enum.auto()
+    DIVERGENT = enum.auto()
+    TREE_DEPTH = enum.auto()
+    AT_EDGE = enum.auto()
+    INFINITE = enum.auto()
+    OFF_SUPPORT = enum.auto()
+    BAD_WEIGHTS = enum.auto()
+    BAD_PROPOSAL_DENSITY = enum.auto()
+    IMPOSSIBLE = enum.auto()
+    BAD_START = enum.auto()
+    MISTRANSLATED = enum.auto()
+
+    def when(self, condition: Any) -> jax.Array:
+        """This bit where `condition` holds, and zero elsewhere."""
+        return jnp.where(condition, np.uint16(self), np.uint16(0))
+
+    def among(self, faults: Any) -> Any:
+        """Whether this bit is set in `faults`."""
+        return (faults & np.uint16(self)) != 0
+
+
+class Info(Frozen):
+    """How the last step went.
+
+    Attributes:
+        accepted: whether the move was accepted. For a combinator, whether any was.
+        acceptance: the probability of that. For a combinator, the mean over its moves.
+        steps: the work done, in proposals or leapfrog steps. Zero if the sampler had no turn.
+        faults: the `Fault` bits that were set.
+        parts: for a combinator, the `Info` of each of its samplers, by name.
+    """
+
+    accepted: Any
+    acceptance: Any
+    steps: Any
+    faults: Any
+    parts: dict[str, "Info"]
+
+    @classmethod
+    def of(cls, accepted: Any, acceptance: Any, steps: Any = 1, faults: Any = 0) -> "Info":
+        """The record of one move."""
+        return cls(
+            jnp.asarray(accepted, bool),
+            jnp.asarray(acceptance, np.float32),
+            jnp.asarray(steps, np.int32),
+            jnp.asarray(faults, np.uint16),
+            {},
+        )
+
+    @classmethod
+    def combine(cls, parts: dict[str, "Info"]) -> "Info":
+        """The record of several moves made in one step."""
+        total, turns = cls.of(False, 0, 0), jnp.zeros((), np.float32)
+        for part in parts.values():
+            total, turns = total.plus(part), turns + (part.steps > 0)
+        return total.replace(acceptance=total.acceptance / jnp.maximum(turns, 1), parts=parts)
+
+    def plus(self, other: "Info") -> "Info":
+        """Running totals. The caller divides `acceptance` by the number of moves."""
+        return Info.of(
+            self.accepted | other.accepted,
+            self.acceptance + other.acceptance,
+            self.steps + other.steps,
+            self.faults | other.faults,
+        )
+
+    def then(self, other: "Info") -> "Info":
+        """The record of two turns of one sampler, with acceptance weighted by the work in each."""
+        total = self.plus(other)
+        share = (other.steps / jnp.maximum(total.steps, 1)).astype(np.float32)
+        return total.replace(
+            acceptance=self.acceptance + share * (other.acceptance - self.acceptance),
+            parts={name: part.then(other.parts[name]) for name, part in self.parts.items()},
+        )
+
+    @property
+    def divergent(self) -> Any:
+        """Whether a Hamiltonian trajectory blew up."""
+        return Fault.DIVERGENT.among(self.faults)
+
+    @property
+    def hit_max_depth(self) -> Any:
+        """Whether NUTS stopped at its depth limit before it turned."""
+        return Fault.TREE_DEPTH.among(self.faults)
+
+
+class State(Frozen):
+    """One chain, between steps.
+
+    Attributes:
+        position: where the chain is, in the user's units.
+        logdensity: the user's log-density there, or `None` if there is none.
+        count: how many steps the chain has taken.
+        info: how the last step went.
+        cache: whatever else the sampler has computed at this position, such as the gradient.
+    """
+
+    position: PyTree
+    logdensity: Any
+    count: Any
+    info: Info
+    cache: Any = None
+
+    def flagged(self, faults: jax.Array) -> "State":
+        """The same state, with more `Fault` bits in its `info`."""
+        return self.replace(info=self.info.replace(faults=self.info.faults | faults))

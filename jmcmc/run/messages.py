@@ -1,0 +1,122 @@
+"""The sentence for each health check: what happened, where, and what to do."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jmcmc.core.pytree import describe, entry_name, take
+from jmcmc.core.sampler import moves
+from jmcmc.run.health import Check
+
+_FLOAT64 = 'use float64, with jax.config.update("jax_enable_x64", True)'
+_IMPROPER = "The target looks improper: give it a proper prior, or bounds with support=."
+_SENTENCES = {
+    "BAD_START": (
+        "Chain {chain} started off its support, or where the log-density or its gradient is not "
+        "finite. Check init and the data. Outside jit and vmap, the error says more."
+    ),
+    "INFINITE": (
+        "{move} met a log-density or log ratio of +inf in chain {chain}. Look for a pole or an "
+        "overflow, and exclude it with support=."
+    ),
+    "OFF_SUPPORT": (
+        "{move} drew a value that is off its support or not finite, in chain {chain}. Check the "
+        f"draw against support=. If small values round to a bound, {_FLOAT64}."
+    ),
+    "BAD_WEIGHTS": (
+        "{move} found a value whose log-density is NaN, or none that is possible, in chain {chain}. "
+        "Return -inf for impossible values, and narrow the support to the rest."
+    ),
+    "BAD_PROPOSAL_DENSITY": (
+        "{move} made a proposal whose log_q is not finite, in chain {chain}. Check that log_q is "
+        "the density of the proposals."
+    ),
+    "IMPOSSIBLE": (
+        "Chain {chain} reached a position whose log-density is not finite. A Conditional or a "
+        "RatioMetropolis disagrees with the log-density: see jm.testing.check_conditionals."
+    ),
+    "MISTRANSLATED": (
+        "The fused engine's log-densities differ from JAX's, in chain {chain} among others. "
+        'Use engine="scan", and please report this.'
+    ),
+    "NAN_PROPOSAL": (
+        "The log-density or log ratio was NaN in {count:,.0f} steps ({share:.2%}){witness}. Those "
+        "proposals were rejected, which is right only if they are impossible. If they are, say so "
+        "with support=, or return -inf."
+    ),
+    "DIVERGENT": (
+        "{count:,.0f} trajectories ({share:.2%}) were divergent, most in chain {chain}. Regions of "
+        "high curvature may be missed: reparameterise (non-centre a hierarchy), or ask for a higher "
+        "acceptance, as in jm.HMC(acceptance=0.99)."
+    ),
+    "TREE_DEPTH": (
+        "{count:,.0f} trajectories ({share:.2%}) hit the maximum tree depth. That costs speed: "
+        "reparameterise, or raise max_depth."
+    ),
+    "AT_EDGE": (
+        "{share:.2%} of steps ended within rounding of a support's boundary, so the mass beyond "
+        f"is lost. Sample that leaf on a log or logit scale, or {_FLOAT64}."
+    ),
+    "mismatch": (
+        "The Conditional{block} disagrees with the log-density, by {score:.0f} standard errors. "
+        "Check its draw, and declare any constraint on the block with support=."
+    ),
+    "restarted": (
+        "Warm-up restarted {count} stranded chain(s), chain {chain} first, from another's position: "
+        "the estimated mass around them was negligible."
+    ),
+    "coarse density": (
+        "The log-density is near {size:.2g} in size, where floats are too far apart to decide on "
+        f"moves. Drop its constant terms, or {_FLOAT64}."
+    ),
+    "coarse position": (
+        f"{{entry}} moves by no more than the spacing of floats. Centre it near 0, or {_FLOAT64}."
+    ),
+    "overflow": f"{{entry}} has run off to the largest floats. {_IMPROPER}",
+    "improper": f"The density does not fall off as {{entry}} goes to infinity. {_IMPROPER}",
+    "still": (
+        "{entry} never moved. Check that the sampler proposes changes to it, of a size that can be "
+        "accepted. If it is meant to be constant, take it out of the position."
+    ),
+    "not finite": "Some recorded values of {quantity} are NaN or infinite. Check keep.",
+    "idle": "{move} accepted nothing. Make its proposals smaller, or leave its scale to warm-up.",
+    "unmixed": (
+        "R-hat is {rhat:.3f} for {quantity}, over the limit of {limit:.3f} ({count} such in all): "
+        "the chains do not agree, chain {chain} least. Run longer or reparameterise. If they sit in "
+        "separate modes, sample with jm.Tempered."
+    ),
+    "few": (
+        "The effective sample size of {quantity} is {ess:.0f}, and {needed} are needed to trust the "
+        "estimates. Take more draws or chains, or reparameterise."
+    ),
+    "apart": (
+        "The draws of {quantity} in chain {chain} lie apart from all the others: it is stuck, or "
+        "has found another mode. For several modes, sample with jm.Tempered."
+    ),
+    "frozen": "{quantity} is frozen in chain {chain}: it has one value in all the draws.",
+    "copies": "All chains are the same. Check that your functions use the key that they are given.",
+}
+
+
+def sentence(check: Check, result: Any) -> str:
+    """What a failed check of one concrete run means."""
+    details = {name: np.asarray(value).item() for name, value in check.details.items()}
+    position = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), result.state.position
+    )
+    if "quantity" in details:
+        details["quantity"] = entry_name(result.layout.tree(), details["quantity"])
+    if "entry" in details:
+        details["entry"] = entry_name(position, details["entry"])
+    if "move" in details:
+        parts = [(name, part.describe()) for name, part, _ in moves(result.kernel.sampler)]
+        names = [f"{kind} (block {name})" if name else kind for name, kind in parts]
+        details["move"] = [*names, "Warm-up"][details["move"]]
+    details["block"] = f" of block {check.block}" if check.block else ""
+    details["witness"] = ""
+    if check.topic == "NAN_PROPOSAL" and result.tally.witness:
+        witness = describe(take(jax.device_get(result.tally.witness[0]), details["chain"]))
+        where = "at" if details.get("located") else "in a proposal from"
+        details["witness"] = f", for example {where} {witness} in chain {details['chain']}"
+    return _SENTENCES[check.topic].format(**details)

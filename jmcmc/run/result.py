@@ -1,0 +1,154 @@
+"""What `jm.sample` returns."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmcmc.core.kernel import Kernel
+from jmcmc.core.pytree import Frozen, PyTree, is_traced, namespace, static, take
+from jmcmc.core.sampler import moves
+from jmcmc.core.state import Info, State
+from jmcmc.diagnostics import Statistics
+from jmcmc.engines import Engine
+from jmcmc.run import health, messages, summary
+from jmcmc.run.tally import Tally
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The structure, shapes and dtypes of one recorded draw."""
+
+    structure: Any
+    leaves: tuple[jax.ShapeDtypeStruct, ...]
+
+    @classmethod
+    def of(cls, draw: PyTree) -> "Layout":
+        leaves, structure = jax.tree.flatten(draw)
+        return cls(structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))
+
+    def tree(self) -> PyTree:
+        return self.structure.unflatten(self.leaves)
+
+    def unflatten(self, flat: Any) -> PyTree:
+        """An array whose last axis runs over all quantities, as a tree like one draw."""
+        xp = namespace(flat)
+        ends = np.cumsum([math.prod(leaf.shape) for leaf in self.leaves])
+        parts = xp.split(xp.asarray(flat), ends[:-1], -1)
+        shaped = [
+            p.reshape(flat.shape[:-1] + x.shape) for p, x in zip(parts, self.leaves, strict=True)
+        ]
+        return self.structure.unflatten(map(jnp.asarray, shaped))
+
+
+class Result(Frozen):
+    """A run: its draws, its tuned kernel, and whether to trust it. A pytree.
+
+    Give it to `jm.sample` as `init` to carry on from where it stopped.
+
+    Attributes:
+        draws: the positions, or what `keep` made of them, with leading axes (chain, draw).
+            `None` with `store=False`, as are the next two.
+        info: the `Info` of the step that made each draw.
+        logdensity: the log-density at each draw.
+        kernel: the tuned kernel.
+        state: every chain's last state.
+        engine: which engine ran, and why. It compares equal to `"scan"` or `"fused"`.
+    """
+
+    draws: PyTree
+    info: Info | None
+    logdensity: Any
+    kernel: Kernel
+    state: State
+    engine: Engine
+    statistics: Statistics
+    tally: Tally
+    checks: tuple[health.Check, ...]
+    layout: Layout = static()
+    draw_count: int = static()
+
+    @property
+    def mean(self) -> PyTree:
+        """Shaped like one draw, as are all the statistics."""
+        return self.layout.unflatten(self.statistics.mean)
+
+    @property
+    def sd(self) -> PyTree:
+        return self.layout.unflatten(self.statistics.sd)
+
+    @property
+    def mcse(self) -> PyTree:
+        """The Monte Carlo standard error of `mean`."""
+        return self.layout.unflatten(self.statistics.mcse)
+
+    @property
+    def ess(self) -> PyTree:
+        """The bulk effective sample size, over all chains."""
+        return self.layout.unflatten(self.statistics.ess_bulk)
+
+    @property
+    def ess_tail(self) -> PyTree:
+        """The smaller of the effective sample sizes of the 5% and 95% quantiles."""
+        return self.layout.unflatten(self.statistics.ess_tail)
+
+    @property
+    def rhat(self) -> PyTree:
+        """Rank-normalised split R-hat."""
+        return self.layout.unflatten(self.statistics.rhat)
+
+    @property
+    def acceptance(self) -> dict[str, Any]:
+        """Each chain's mean acceptance probability, by block. A lone sampler's name is `""`."""
+        names = [name for name, _, _ in moves(self.kernel.sampler)]
+        return dict(zip(names, self.tally.acceptance, strict=True))
+
+    def failed(self, *severities: str) -> Any:
+        """Whether any check of these severities failed."""
+        flags = [check.failed for check in self.checks if check.severity in severities]
+        return namespace(flags).stack(flags).any(0)
+
+    @property
+    def ok(self) -> Any:
+        """Whether no check found a problem. An array under `jit` and `vmap`."""
+        ok = ~self.failed(health.INVALID, health.DOUBTFUL)
+        return ok if is_traced(ok) or ok.ndim else bool(ok)
+
+    @property
+    def problems(self) -> list[Any]:
+        """Why the run is not `ok`, in sentences. For a batch of runs, a list for each."""
+        return self.sentences(health.INVALID, health.DOUBTFUL)
+
+    def sentences(self, *severities: str) -> list[Any]:
+        if is_traced(self.checks):
+            raise TypeError("Sentences need values. Return the result from jit or vmap first.")
+        if np.ndim(self.checks[0].failed):
+            return [run.sentences(*severities) for run in self._runs()]
+        return [
+            messages.sentence(check, self)
+            for severity in severities
+            for check in self.checks
+            if check.severity == severity and check.failed
+        ]
+
+    def _runs(self) -> list["Result"]:
+        kernel = self.kernel.replace(target=None)
+        light = jax.device_get(self.replace(draws=None, info=None, logdensity=None, kernel=None))
+        return [take(light, n).replace(kernel=kernel) for n in range(len(self.checks[0].failed))]
+
+    def summary(self) -> summary.Summary:
+        """A table of the statistics, with each block's acceptance, and any problems."""
+        if is_traced(self.checks):
+            raise TypeError("A summary needs values. Return the result from jit or vmap first.")
+        if np.ndim(self.checks[0].failed):
+            return summary.Summary(
+                "\n\n".join(f"Run {n}\n{run.summary()}" for n, run in enumerate(self._runs()))
+            )
+        return summary.summarise(self)
+
+    def __repr__(self) -> str:
+        verdict = "" if is_traced(self.checks) else f", ok={self.ok}"
+        return f"Result({self.state.count.shape[-1]} chains of {self.draw_count} draws{verdict})"

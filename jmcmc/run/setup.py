@@ -1,0 +1,137 @@
+"""Turn what the user gave into a bound kernel and a start for each chain."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmcmc.core import random
+from jmcmc.core.kernel import Kernel, unbound
+from jmcmc.core.pytree import PyTree, as_arrays, namespace
+from jmcmc.core.sampler import Sampler, check_sampler
+from jmcmc.core.staging import Staged, stage
+from jmcmc.core.target import fit_dtypes, resolve_support
+from jmcmc.run.default import default_sampler, refuse_undeclared
+from jmcmc.run.result import Result
+from jmcmc.samplers import settings
+
+_DEFAULT_CHAINS = 4
+_ENGINES = ("auto", "scan", "fused")
+# Starts are drawn as if at a step that no run reaches.
+_START_COUNT = 2**32 - 1
+
+
+class Start(NamedTuple):
+    """All the arrays that a run begins with. `count` is the steps that its chains have taken."""
+
+    kernel: Kernel
+    key: jax.Array
+    positions: PyTree
+    count: Any
+
+
+class Setup(NamedTuple):
+    """A `Start`, and what is known about it before tracing. `example` is one chain's position."""
+
+    start: Start
+    example: PyTree
+    chains: int
+    warmup: int
+    shared_start: bool
+    engine: str
+
+
+class _Choice(Sampler):
+    """Stands in for the default sampler until the target is bound."""
+
+
+def prepare(
+    key: Any,
+    logdensity: Any,
+    init: Any,
+    sampler: Sampler | None,
+    support: PyTree,
+    chains: int | None,
+    warmup: int | None,
+    engine: str,
+) -> Setup:
+    """Check the arguments that `jm.sample` and `jm.warmup` share. Nothing large is made yet."""
+    key = random.as_key(key)
+    if engine not in _ENGINES:
+        raise ValueError(f"engine must be one of {_ENGINES}, but got {engine!r}.")
+    if chains is not None:
+        chains = settings.whole(chains, "chains", most=random.MAX_CHAINS)
+    if sampler is not None:
+        check_sampler(sampler)
+    earlier = getattr(init, "result", init)
+    carries_on = isinstance(earlier, Result)
+    count: Any = np.uint32(0)
+    if carries_on:
+        chains, positions, count = _earlier_chains(earlier, chains)
+        support = earlier.kernel.target.support if support is None else support
+        tuned = earlier.kernel.sampler
+        sampler = tuned if sampler is None else sampler.adopt(tuned)
+    else:
+        chains = chains or _DEFAULT_CHAINS
+        positions = _fresh_chains(key, init, chains)
+    example = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape[1:]), positions)
+    if not sum(leaf.size for leaf in jax.tree.leaves(example)):
+        raise ValueError(f"init must hold at least one number, but got {init!r}.")
+
+    if sampler is None:
+        declared = resolve_support(support, example)
+        refuse_undeclared(declared, fit_dtypes(declared, example))
+    kernel, example = unbound(logdensity, sampler or _Choice(), support).bind(example)
+    if sampler is None:
+        kernel = kernel.with_sampler(default_sampler(kernel.target, example), example)
+    positions = jax.tree.map(
+        lambda x, e: x if x.dtype == e.dtype else x.astype(e.dtype), positions, example
+    )
+
+    missing = kernel.sampler.missing()
+    if warmup is None:
+        usual = kernel.sampler.warmup_steps(kernel.target, example, chains)
+        warmup = 0 if carries_on and not missing else usual
+    warmup = settings.whole(warmup, "warmup", least=0)
+    if missing and not warmup:
+        raise ValueError(
+            f"warmup=0 leaves these settings untuned: {', '.join(missing)}. Give them, or leave "
+            "warmup out."
+        )
+    shared_start = not carries_on and not _is_function(init)
+    return Setup(
+        Start(kernel, key, positions, count), example, chains, warmup, shared_start, engine
+    )
+
+
+def _earlier_chains(earlier: Result, chains: int | None) -> tuple[int, PyTree, Any]:
+    counts = earlier.state.count
+    if counts.ndim != 1:
+        raise ValueError("init holds a batch of runs. Carry it on under the same jax.vmap.")
+    if chains not in (None, len(counts)):
+        raise ValueError(
+            f"init is a run of {len(counts)} chains, but chains={chains}. Leave it out."
+        )
+    return len(counts), earlier.state.position, namespace(counts).asarray(counts)[0]
+
+
+def _is_function(init: Any) -> bool:
+    """A callable pytree, such as a neural network, is a position, unless it is just a function."""
+    wrapped = isinstance(init, jax.tree_util.Partial) or hasattr(init, "__func__")
+    return callable(init) and (wrapped or jax.tree_util.all_leaves([init]))
+
+
+def _fresh_chains(key: jax.Array, init: Any, chains: int) -> PyTree:
+    if _is_function(init):
+        draw = stage(lambda key: as_arrays(init(key), "What init returns"), random.example())
+        return _draw_starts(draw, key, chains)
+    position = as_arrays(init, "init")
+    xp = namespace(position)
+    return jax.tree.map(lambda x: xp.broadcast_to(xp.asarray(x), (chains, *x.shape)), position)
+
+
+@functools.partial(jax.jit, static_argnames="chains")
+def _draw_starts(draw: Staged, key: jax.Array, chains: int) -> PyTree:
+    return jax.vmap(lambda chain: draw(random.fold(key, _START_COUNT, chain)))(jnp.arange(chains))

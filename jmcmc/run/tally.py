@@ -1,0 +1,72 @@
+"""What each chain counts about all its steps, recorded or not."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmcmc.core.kernel import Kernel
+from jmcmc.core.pytree import Frozen, PyTree, select
+from jmcmc.core.sampler import moves
+from jmcmc.core.state import Fault, State
+
+COUNTED = (Fault.NAN_PROPOSAL, Fault.DIVERGENT, Fault.TREE_DEPTH, Fault.AT_EDGE)
+
+
+class Tally(Frozen):
+    """Totals for one chain.
+
+    Attributes:
+        turns: for each sampler inside the combinators, the steps in which it had a turn.
+        acceptance: its mean acceptance probability. A running mean, as a float32 sum would stall.
+        faults: all the `Fault` bits that it set.
+        counts: how many steps had each fault in `COUNTED`.
+        witness: the position and step count from which a NaN was last proposed.
+    """
+
+    turns: tuple[Any, ...]
+    acceptance: tuple[Any, ...]
+    faults: tuple[Any, ...]
+    counts: tuple[Any, ...]
+    witness: tuple[PyTree, Any] | None
+
+    @classmethod
+    def blank(cls, kernel: Kernel, states: State) -> Self:
+        """For all chains."""
+
+        def zeros(dtype: Any, count: int) -> tuple[Any, ...]:
+            return (np.zeros(len(states.count), dtype),) * count
+
+        parts = [part for _, part, _ in moves(kernel.sampler)]
+        watched = any(part.reads_target for part in parts)
+        return cls(
+            zeros(np.uint32, len(parts)),
+            zeros(np.float32, len(parts)),
+            zeros(np.uint16, len(parts)),
+            zeros(np.uint32, len(COUNTED)),
+            (states.position, states.count) if watched else None,
+        )
+
+    def add(self, kernel: Kernel, before: State, after: State) -> Self:
+        infos = [info for _, _, info in moves(kernel.sampler, after.info)]
+        turns = [old + (info.steps > 0) for old, info in zip(self.turns, infos, strict=True)]
+        acceptance = [
+            mean + jnp.where(info.steps > 0, (info.acceptance - mean) / count.astype(np.float32), 0)
+            for mean, count, info in zip(self.acceptance, turns, infos, strict=True)
+        ]
+        faults = [old | info.faults for old, info in zip(self.faults, infos, strict=True)]
+        if after.logdensity is not None:
+            faults[0] |= Fault.IMPOSSIBLE.when(~jnp.isfinite(after.logdensity))
+        seen = after.info.faults
+        for support, leaf in kernel.target.leaves(after.position):
+            seen |= Fault.AT_EDGE.when(support.at_edge(leaf))
+        counts = [old + fault.among(seen) for old, fault in zip(self.counts, COUNTED, strict=True)]
+        witness = self.witness and select(
+            Fault.NAN_PROPOSAL.among(seen), (before.position, before.count), self.witness
+        )
+        return type(self)(*map(tuple, (turns, acceptance, faults, counts)), witness)  # type: ignore[call-arg]
+
+    def count(self, fault: Fault) -> jax.Array:
+        """For each chain, in how many steps `fault` happened."""
+        return self.counts[COUNTED.index(fault)]

@@ -1,0 +1,218 @@
+"""What MALA, HMC and NUTS share: one integrator, one metric, and the tuning of both.
+
+Momentum lives in the metric's white coordinates, where its distribution is standard normal.
+"""
+
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmcmc.adaptation import fisher
+from jmcmc.adaptation import metric as metrics
+from jmcmc.adaptation.step_size import UNSETTLED, StepTuner
+from jmcmc.core import random
+from jmcmc.core.pytree import PyTree, select, static
+from jmcmc.core.sampler import Window
+from jmcmc.core.state import Fault, State
+from jmcmc.core.target import Point, Target, float_dtype
+from jmcmc.samplers import settings
+from jmcmc.samplers.unconstrained import Unconstrained, at, first_metric, here
+
+# An energy error this large means that the integrator has blown up.
+DIVERGENCE = 1000.0
+# Near a Gaussian, errors this large hardly ever happen. They show that curvature varies.
+_ROUGH_ERROR = 7.0
+
+
+class Phase(NamedTuple):
+    """A point with its momentum. `force` is `gradient` in white coordinates."""
+
+    point: Point
+    gradient: jax.Array
+    force: jax.Array
+    momentum: jax.Array
+
+    def energy_above(self, start: "Phase") -> jax.Array:
+        """The rise in energy. Subtracting like terms first keeps its precision."""
+        kinetic = ((self.momentum - start.momentum) * (self.momentum + start.momentum)).sum() / 2
+        return kinetic - self.point.above(start.point)
+
+
+class Notes(NamedTuple):
+    coordinates: jax.Array
+    gradient: jax.Array
+    tuner: StepTuner
+    rough: jax.Array
+    seen: jax.Array
+
+
+class Hamiltonian(Unconstrained):
+    """Subclasses write `move`. The cache also holds the gradient."""
+
+    step_size: Any
+    metric: metrics.Metric | None
+    goal: Any
+    form: str | None = static()
+    tuning: tuple[str, ...] = static(repr=False)
+    default_goal: ClassVar[float] = 0.8
+
+    def __init__(
+        self, step_size: Any = None, *, metric: Any = None, acceptance: Any = None
+    ) -> None:
+        form = metric if isinstance(metric, str) else None
+        if form is not None and form not in metrics.FORMS:
+            raise ValueError(
+                f"metric must be a covariance or one of {metrics.FORMS}, not {form!r}."
+            )
+        if form is not None:
+            metric = None
+        elif metric is not None:
+            metric = metrics.from_covariance(metric, "metric")
+        elif step_size is not None:
+            metric = metrics.from_covariance(1.0, "metric")  # A step size is in some fixed units.
+        goal = self.default_goal if acceptance is None else acceptance
+        if not 0 < goal < 1:
+            raise ValueError(f"acceptance must be between 0 and 1, but got {acceptance}.")
+        step_size = settings.positive_scalar(step_size, "step_size")
+        vars(self).update(
+            step_size=step_size, metric=metric, goal=np.float32(goal), form=form, tuning=()
+        )
+
+    def move(
+        self, key: jax.Array, target: Target, state: State, multiple: Any
+    ) -> tuple[State, jax.Array]:
+        """A step with `multiple` times the step size, and the largest energy error met."""
+        raise NotImplementedError
+
+    def step(self, key: jax.Array, target: Target, state: State) -> State:
+        return self.move(key, target, state, 1.0)[0]
+
+    def init(self, target: Target, state: State) -> State:
+        point, gradient = _differentiate(target, target.unconstrain(state.position), state.position)
+        state = arrive(state, point._replace(position=state.position), gradient)
+        return state.flagged(Fault.BAD_START.when(~jnp.isfinite(gradient).all()))
+
+    def launch(self, key: jax.Array, state: State) -> Phase:
+        """The state with fresh momentum."""
+        assert self.metric is not None
+        gradient = _usable(state.cache[2])
+        momentum = random.normal(key, gradient.shape, gradient.dtype)
+        return Phase(here(state), gradient, self.metric.pull(gradient), momentum)
+
+    def leapfrog(self, target: Target, phase: Phase, step: jax.Array) -> Phase:
+        assert self.metric is not None
+        momentum = phase.momentum + step / 2 * phase.force
+        coordinates = phase.point.coordinates + step * self.metric.color(momentum)
+        point, gradient = _differentiate(target, coordinates, phase.point.position)
+        gradient = _usable(gradient)
+        force = self.metric.pull(gradient)
+        return Phase(point, gradient, force, momentum + step / 2 * force)
+
+    def bind(self, target: Target, position: PyTree) -> Self:
+        bound, dtype = super().bind(target, position), float_dtype(position)
+        if self.metric is not None:
+            metric = metrics.fit(self.metric, target.dimension(position), dtype, "metric")
+            bound = bound.replace(metric=metric)
+        if self.step_size is not None and self.step_size.dtype != dtype:
+            bound = bound.replace(step_size=self.step_size.astype(dtype))
+        return bound
+
+    def effort(self, target: Target, position: PyTree) -> int:
+        return 32
+
+    def describe(self) -> str:
+        forms = {metrics.Dense: "dense", metrics.LowRank: "low-rank", metrics.Diagonal: "diagonal"}
+        name = type(self).__name__
+        return name if self.metric is None else f"{name}, {forms[type(self.metric)]} metric"
+
+    def unset(self) -> tuple[str, ...]:
+        return tuple(name for name in ("step_size", "metric") if getattr(self, name) is None)
+
+    def missing(self) -> list[str]:
+        return [f"{type(self).__name__}'s {name}" for name in self.unset()]
+
+    def warmup_steps(self, target: Target, position: PyTree, chains: int) -> int:
+        return 300 if chains >= 4 else 600
+
+    def begin_tuning(self, target: Target, position: PyTree) -> Self:
+        dimension, dtype = target.dimension(position), float_dtype(position)
+        metric = self.metric
+        if metric is None and self.form is None:
+            metric = first_metric(target, position, "low_rank")
+        elif metric is None:
+            metric = metrics.identity(str(self.form), dimension, dtype, target.cost)
+        step_size = np.asarray(_first_step(dimension), dtype)
+        step_size = step_size if self.step_size is None else self.step_size
+        return self.replace(step_size=step_size, metric=metric, tuning=self.unset())
+
+    def notes(self, target: Target, state: State) -> Notes | None:
+        if not self.tuning:
+            return None
+        coordinates, zero = here(state).coordinates, jnp.zeros((), np.float32)
+        return Notes(coordinates, state.cache[2], StepTuner.fresh(coordinates.dtype), zero, zero)
+
+    def explore(
+        self, key: jax.Array, target: Target, state: State, notes: Any, window: Window
+    ) -> tuple[State, Any]:
+        if not self.tuning:
+            return self.step(key, target, state), notes
+        state, error = self.move(key, target, state, notes.tuner.multiple)
+        tuner = notes.tuner
+        if "step_size" in self.tuning:
+            tuner = tuner.update(state.info.acceptance, self.goal)
+        settled = window.start >= UNSETTLED
+        rough, seen = notes.rough + (settled & (error > _ROUGH_ERROR)), notes.seen + settled
+        return state, Notes(here(state).coordinates, _usable(state.cache[2]), tuner, rough, seen)
+
+    def pool(self, notes: Any, history: Any, window: Window) -> tuple[Self, Any]:
+        if self.metric is None or not self.tuning:
+            return self, notes
+        multiple, tuner = notes.tuner.pool(window)
+        step_size = self.step_size * multiple
+        learn = fisher.learn if "metric" in self.tuning else fisher.measure
+        estimate = learn(self.metric, step_size, history.coordinates, history.gradient, window)
+        last = window.end >= 1
+        new = self.replace(metric=select(last, self.metric, estimate.metric))
+        if "step_size" in self.tuning:
+            if "metric" in self.tuning:
+                restart = (window.end < UNSETTLED) & estimate.usable
+                step_size = jnp.where(restart, _first_step(notes.gradient.shape[1]), step_size)
+            roughness = notes.rough.sum() / jnp.maximum(notes.seen.sum(), 1)
+            # Each window that finds rough ground halves the rejections that are aimed for.
+            careful = jnp.maximum(self.goal, jnp.minimum((1 + self.goal) / 2, 0.95))
+            goal = jnp.where(roughness > 0.004, careful, self.goal)
+            new = new.replace(step_size=step_size, goal=goal)
+        return new.pool_length(estimate, notes, window), notes._replace(tuner=tuner)
+
+    def pool_length(self, estimate: fisher.Estimate, notes: Notes, window: Window) -> Self:
+        """Tune how far trajectories go, for samplers that need to."""
+        return self
+
+    def end_tuning(self) -> Self:
+        return self.replace(tuning=())
+
+
+def arrive(state: State, point: Point, gradient: jax.Array) -> State:
+    """`state`, moved to `point`."""
+    state = at(state, point)
+    return state.replace(cache=(*state.cache, gradient))
+
+
+def _differentiate(target: Target, coordinates: jax.Array, near: PyTree) -> tuple[Point, jax.Array]:
+    def logdensity(coordinates: jax.Array) -> tuple[jax.Array, Point]:
+        point = target.point(coordinates, near)
+        return point.logdensity + point.log_jacobian, point
+
+    gradient, point = jax.grad(logdensity, has_aux=True)(coordinates)
+    return point, gradient
+
+
+def _usable(gradient: jax.Array) -> jax.Array:
+    """Leapfrog is reversible under any force, so none at all is a valid stand-in for NaN."""
+    return jnp.where(jnp.isfinite(gradient), gradient, 0)
+
+
+def _first_step(dimension: int) -> float:
+    return dimension**-0.25

@@ -1,0 +1,151 @@
+"""Slice sampling by stepping out and shrinking (Neal 2003, "Slice sampling")."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmcmc.adaptation import covariance
+from jmcmc.adaptation import metric as metrics
+from jmcmc.core import random
+from jmcmc.core.accept import faults_of
+from jmcmc.core.pytree import PyTree, select, static
+from jmcmc.core.sampler import Window
+from jmcmc.core.state import Info, State
+from jmcmc.core.target import Point, Target, float_dtype
+from jmcmc.samplers import settings
+from jmcmc.samplers.unconstrained import Unconstrained, at, first_metric, here, per_coordinate
+
+_MAX_WIDTHS = 32
+# Enough to shrink across the whole range of float32. Giving up leaves the target invariant.
+_MAX_SHRINKS = 200
+_WIDTH_IN_SDS = 3.0
+
+
+class Slice(Unconstrained):
+    """Draw uniformly from under the density, along each axis in turn. It never rejects.
+
+    Args:
+        width: of the first bracket, in unconstrained coordinates: a number, or shaped like the
+            position. Left out, warm-up learns it, and axes along which the target is uncorrelated.
+    """
+
+    width: Any = None
+    metric: metrics.Metric | None = None
+    tuning: bool = static(False, repr=False)
+
+    def __init__(self, width: Any = None) -> None:
+        vars(self).update(width=settings.positive(width, "width"), metric=None, tuning=False)
+
+    def step(self, key: jax.Array, target: Target, state: State) -> State:
+        coordinates = here(state).coordinates
+
+        def update(axis: jax.Array, state: State) -> State:
+            unit = (jnp.arange(len(coordinates)) == axis).astype(coordinates.dtype)
+            direction = self.width * (unit if self.metric is None else self.metric.color(unit))
+            return _slice_along(random.fold(key, axis), target, state, direction)
+
+        state = state.replace(info=Info.of(False, 1, 0))
+        return jax.lax.fori_loop(0, len(coordinates), update, state)
+
+    def bind(self, target: Target, position: PyTree) -> Self:
+        bound = super().bind(target, position)
+        if self.width is None:
+            return bound
+        return bound.replace(width=per_coordinate(self.width, target, position, "width"))
+
+    def effort(self, target: Target, position: PyTree) -> int:
+        return 6 * target.dimension(position)
+
+    def missing(self) -> list[str]:
+        return ["Slice's width"] if self.width is None else []
+
+    def begin_tuning(self, target: Target, position: PyTree) -> Self:
+        if self.width is not None:
+            return self
+        width = np.asarray(_WIDTH_IN_SDS, float_dtype(position))
+        return self.replace(
+            width=width, metric=first_metric(target, position, "diagonal"), tuning=True
+        )
+
+    def notes(self, target: Target, state: State) -> jax.Array | None:
+        return here(state).coordinates if self.tuning else None
+
+    def explore(
+        self, key: jax.Array, target: Target, state: State, notes: Any, window: Window
+    ) -> tuple[State, Any]:
+        state = self.step(key, target, state)
+        return state, self.notes(target, state)
+
+    def pool(self, notes: Any, history: Any, window: Window) -> tuple[Self, Any]:
+        if self.metric is None or not self.tuning:
+            return self, notes
+        metric, _ = covariance.learn(self.metric, history, window, len(notes) * window.steps, 1.0)
+        return self.replace(metric=metric), notes
+
+    def end_tuning(self) -> Self:
+        return self.replace(tuning=False)
+
+
+def _slice_along(key: jax.Array, target: Target, state: State, direction: jax.Array) -> State:
+    current = here(state)
+    depth = random.exponential(key, dtype=current.logdensity.dtype)
+
+    def probe(distance: jax.Array) -> tuple[Point, jax.Array]:
+        point = target.point(current.coordinates + distance * direction, current.position)
+        return point, point.above(current) + depth
+
+    # Each end steps out until it leaves the slice or has used its random share of the steps.
+    def step_out(loop: tuple[Any, ...]) -> tuple[Any, ...]:
+        left, right, left_steps, right_steps, info = loop
+        leftwards = left_steps > 0
+        _, margin = probe(jnp.where(leftwards, left, right))
+        inside = margin >= 0
+        left, left_steps = select(
+            leftwards, (left - inside, (left_steps - 1) * inside), loop[0:4:2]
+        )
+        right, right_steps = select(
+            leftwards, loop[1:4:2], (right + inside, (right_steps - 1) * inside)
+        )
+        return left, right, left_steps, right_steps, info.plus(Info.of(0, 0, 1, faults_of(margin)))
+
+    left = -random.uniform(key, (), direction.dtype)
+    share = random.below(key, _MAX_WIDTHS)
+    left, right, _, _, info = jax.lax.while_loop(
+        lambda loop: loop[2] + loop[3] > 0,
+        step_out,
+        (left, left + 1, share, _MAX_WIDTHS - 1 - share, state.info),
+    )
+    return shrink(key, state.replace(info=info), probe, left, right)
+
+
+def shrink(
+    key: jax.Array,
+    state: State,
+    probe: Callable[[jax.Array], tuple[Point, jax.Array]],
+    left: jax.Array,
+    right: jax.Array,
+    first: Any = None,
+) -> State:
+    """Draw from (left, right), closing in on 0, until `probe` gives a margin of at least zero."""
+
+    def between(attempt: Any, left: jax.Array, right: jax.Array) -> jax.Array:
+        return left + (right - left) * random.uniform(key, (), left.dtype, attempt + 1)
+
+    def attempt(loop: tuple[Any, ...]) -> tuple[Any, ...]:
+        tries, _, distance, left, right, state = loop
+        point, margin = probe(distance)
+        found = (margin >= 0) & (margin < np.inf)
+        left, right = select(distance < 0, (distance, right), (left, distance))
+        info = state.info.plus(Info.of(found, 0, 1, faults_of(margin)))
+        state = select(found, at(state, point), state).replace(info=info)
+        return tries + 1, found, between(tries + 1, left, right), left, right, state
+
+    first = between(0, left, right) if first is None else first
+    return jax.lax.while_loop(
+        lambda loop: ~loop[1] & (loop[0] < _MAX_SHRINKS),
+        attempt,
+        (jnp.int32(0), jnp.zeros((), bool), first, left, right, state),
+    )[-1]

@@ -1,0 +1,74 @@
+"""What the built-in moves share: they work in unconstrained coordinates, under a metric."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+
+from jmcmc.adaptation import metric as metrics
+from jmcmc.core.pytree import PyTree, leaf_names, namespace
+from jmcmc.core.sampler import Sampler
+from jmcmc.core.state import State
+from jmcmc.core.target import Point, Target, Undeclared, as_float, float_dtype
+
+
+class Unconstrained(Sampler):
+    """A sampler whose `state.cache` is the coordinates of the position, and the log Jacobian."""
+
+    moves_discrete: ClassVar[bool] = False
+
+    def promote(self, target: Target, position: PyTree) -> PyTree:
+        def promote(leaf: Any, support: Any) -> Any:
+            return as_float(leaf) if isinstance(support, Undeclared) else leaf
+
+        return jax.tree.map(promote, position, target.support)
+
+    def roams(self, target: Target, position: PyTree) -> PyTree:
+        return jax.tree.map(lambda _, support: not support.is_discrete, position, target.support)
+
+    def bind(self, target: Target, position: PyTree) -> Self:
+        for name, (support, _) in zip(leaf_names(position), target.leaves(position), strict=True):
+            if support.is_discrete and not self.moves_discrete:
+                raise ValueError(
+                    f"{type(self).__name__} moves continuous leaves, but {name} is discrete. Give "
+                    "it a jm.Gibbs block of its own, with jm.Enumerate() or jm.Metropolis()."
+                )
+        return super().bind(target, position)
+
+    def init(self, target: Target, state: State) -> State:
+        return at(state, target.locate(state.position, state.logdensity))
+
+
+def at(state: State, point: Point) -> State:
+    """`state`, moved to `point`."""
+    cache = point.coordinates, point.log_jacobian
+    return state.replace(position=point.position, logdensity=point.logdensity, cache=cache)
+
+
+def here(state: State) -> Point:
+    """The point that `state` is at."""
+    return Point(state.cache[0], state.position, state.logdensity, state.cache[1])
+
+
+def per_coordinate(value: PyTree, target: Target, position: PyTree, what: str) -> Any:
+    """A scalar, a vector or a tree like the position, as a scalar or a vector of coordinates."""
+    xp, dtype = namespace(value), float_dtype(position)
+    shapes = [support.free_shape(leaf.shape) for support, leaf in target.leaves(position)]
+    if getattr(value, "shape", None) in ((), (target.dimension(position),)):
+        return xp.asarray(value, dtype)
+    try:
+        parts = jax.tree.leaves(jax.tree.broadcast(value, position))
+        parts = [xp.broadcast_to(part, shape) for part, shape in zip(parts, shapes, strict=True)]
+    except ValueError:
+        raise ValueError(
+            f"{what} must be a number, or shaped like the position, whose unconstrained shapes "
+            f"are {shapes}, but got shapes {jax.tree.map(jnp.shape, value)}."
+        ) from None
+    return xp.concatenate([part.ravel() for part in parts]).astype(dtype)
+
+
+def first_metric(target: Target, position: PyTree, otherwise: str) -> metrics.Metric:
+    """The identity: dense where that is affordable, else in the form `otherwise`."""
+    dimension = target.dimension(position)
+    form = "dense" if metrics.is_dense_affordable(dimension, target.cost) else otherwise
+    return metrics.identity(form, dimension, float_dtype(position), target.cost)
