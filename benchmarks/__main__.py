@@ -1,4 +1,4 @@
-"""Time jmcmc beside its peers, and print Markdown tables. The method is in docs/benchmarks.md."""
+"""Time jmcmc beside its peers, and print Markdown tables."""
 
 import argparse
 import os
@@ -61,7 +61,9 @@ def main() -> None:
     names, deadline = options.pop("suites"), options.pop("deadline")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Many processes share the GPU.
     device, cores = jax.devices()[0], len(os.sched_getaffinity(0))
-    on_gpu = device.platform == "gpu" or "gpu" in names
+    on_gpu = device.platform == "gpu"
+    if "gpu" in names and not on_gpu:
+        sys.exit("The gpu suite needs a GPU, and JAX found none. Install jmcmc[cuda].")
     print(f"JAX {jax.__version__}, {device.device_kind}, {cores} CPU cores")
     with tempfile.NamedTemporaryFile() as lock:
         seconds = deadline or (GPU_SECONDS if on_gpu else CPU_SECONDS)

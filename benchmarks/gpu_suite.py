@@ -14,7 +14,7 @@ TEST_SECONDS = 90
 
 
 def gpu(plan: Plan) -> None:
-    """The tests marked gpu, then posteriors, walk, quickstart and large."""
+    """The tests marked gpu, then walk, quickstart, posteriors and large."""
     with ThreadPoolExecutor(1) as pool:
         # Compiling these keeps the other cores busy while the tests hold the GPU.
         tests = pool.submit(_tests, plan)
@@ -22,6 +22,7 @@ def gpu(plan: Plan) -> None:
     print(f"\n### Tests\n\n```\n{tests.result()[1]}```")
     step_suites.walk(plan)
     step_suites.quickstart(plan)
+    posterior_suites.posteriors(plan)
     posterior_suites.large(plan)
     if not tests.result()[0]:
         sys.exit("The GPU tests did not pass.")

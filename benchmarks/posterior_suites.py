@@ -1,6 +1,6 @@
 """Suites scored in effective draws per second."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from benchmarks import nutpie_peer, scoring, synthetic
@@ -51,7 +51,7 @@ class Contest:
         return self.plan.job(task, library, arguments, 1 if self.large else 5, self.large, bar)
 
     def race(self, model: str, samplers: Sequence[str], vary: bool) -> list[Row]:
-        """Each sampler in turn; then the best two with a short warm-up, and the best vectorised."""
+        """Each sampler in turn; then the best with a short warm-up, and the best vectorised."""
         rows: list[Row] = []
 
         def enter(sampler: str, layout: str, warmup: int, bar: float) -> None:
@@ -67,12 +67,11 @@ class Contest:
                 sampler, layout, 1000 if vary else min(SHORT_WARMUP, self._draws(model)), to_beat()
             )
         if vary and rows:
-            for leader in outcomes(rows)[:2]:
-                enter(leader["sampler"], layout, SHORT_WARMUP, to_beat())
+            enter(best(rows)["sampler"], layout, SHORT_WARMUP, to_beat())
             enter(best(rows)["sampler"], "vmap", best(rows)["warmup"], 0)
         return rows
 
-    def run(self, title: str, samplers: Sequence[str], peers: dict[str, Sequence[str]]) -> None:
+    def run(self, title: str, samplers: Sequence[str], peers: Mapping[str, Sequence[str]]) -> None:
         """Time jmcmc's `samplers` and each model's `peers`, and print the tables."""
         plan, many = self.plan, self.chains >= MANY_CHAINS
         samplers = plan.samplers or samplers
@@ -178,7 +177,7 @@ def nutpie(plan: Plan) -> None:
 
 def datasets(plan: Plan, count: int = 200) -> None:
     """Small regressions under one vmap, against vmapped BlackJAX."""
-    entries = [("jmcmc", "default", None)]
+    entries: list[tuple[str, str, int | None]] = [("jmcmc", "default", None)]
     if not plan.jmcmc_only:
         entries += [("blackjax", sampler, SHORT_WARMUP) for sampler in (DENSE, LOW_RANK)]
     size = {"count": count, "chains": 4, "draws": plan.draws or 1000}

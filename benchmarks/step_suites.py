@@ -75,9 +75,11 @@ def diagnostics(plan: Plan) -> None:
     lines = []
     for chains in plan.chains or [4, 4096]:
         size = {"chains": chains, "draws": plan.draws or 1000}
-        alone = best(plan.runner.run([plan.job("steps.diagnostics", "jmcmc", size, 1)]))
+        alone = best(plan.runner.run([plan.job("steps.diagnostics", "jmcmc", size, 1, slow=True)]))
         for sampler in plan.samplers or ["default", "Metropolis"]:
-            job = plan.job("steps.checked_sample", "jmcmc", size | {"sampler": sampler}, 1)
+            job = plan.job(
+                "steps.checked_sample", "jmcmc", size | {"sampler": sampler}, 1, slow=True
+            )
             whole = best(plan.runner.run([job]))
             line = {"Size": f"{chains:,} x {size['draws']:,} x 10", "Sampler": sampler}
             for when, name in (("First call", "first_call"), ("Warm", "seconds")):

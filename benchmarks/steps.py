@@ -64,10 +64,10 @@ def walk_by_blackjax(model: str, sizes: list[Size]) -> list[Trial]:
 
 def quick_start() -> list[Trial]:
     """The quick start's own call."""
-    from examples.pump_failures import init, logdensity, sampler, support
+    from examples.pump_failures import main
 
-    def run(seed: int) -> Any:
-        return sample(seed, logdensity, init, sampler, support=support)
+    def run(_: int) -> Any:
+        return jax.block_until_ready(main())
 
     return [Trial(run, lambda result: {"work": 1, "ok": bool(result.ok)}, 1)]
 

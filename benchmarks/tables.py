@@ -29,6 +29,10 @@ class Outcome:
         return median(speeds) if speeds else self["bound"] or 0.0
 
     @property
+    def seconds(self) -> float | None:
+        return median(row["seconds"] for row in self.runs) if self.runs else None
+
+    @property
     def name(self) -> str:
         parts = [self["sampler"], self["engine"], self["layout"]]
         warmup = [f"warm-up {self['warmup']}"] if self["warmup"] else []
@@ -79,8 +83,8 @@ def compare(title: str, cases: dict[str, tuple[Outcome, Outcome]]) -> None:
                 "Right": ours.count("right"),
                 "ok": ours.count("ok"),
                 "Engine": (ours["ran_on"] or "").split(" ")[0].rstrip(":,"),
-                "Warm s": number(ours["seconds"]),
-                "Compile s": number(ours.runs and max(ours["first_call"] - ours["seconds"], 0)),
+                "Warm s": number(ours.seconds),
+                "Compile s": number(ours.seconds and max(ours["first_call"] - ours.seconds, 0)),
                 "Cold s": number(ours["cold"]),
                 "Rival's cold s": number(rival["cold"]),
                 "Rival is": rival.name,
@@ -91,11 +95,12 @@ def compare(title: str, cases: dict[str, tuple[Outcome, Outcome]]) -> None:
     if ratios:
         sign = "".join(sorted(signs)).replace("<>", "roughly")
         mean = f"{sign} {number(geometric_mean(ratios))}".strip()
-        print(f"Geometric mean of {len(ratios)} ratios: **{mean}**; least {number(min(ratios))}.")
+        print(f"Geometric mean ratio, {len(ratios)} of {len(cases)} cases: **{mean}**.")
     if cold_ratios:
         print(f"Cold time, as a share of the rival's: {number(geometric_mean(cold_ratios))}.")
     if not ratios and (speeds := [ours.speed for ours, _ in cases.values() if ours.speed]):
-        print(f"Geometric mean of {len(speeds)} speeds: **{number(geometric_mean(speeds))}**.")
+        mean = number(geometric_mean(speeds))
+        print(f"Geometric mean speed, {len(speeds)} of {len(cases)} cases: **{mean}**.")
 
 
 def table(title: str, lines: Sequence[dict[str, Any]]) -> None:
@@ -104,7 +109,7 @@ def table(title: str, lines: Sequence[dict[str, Any]]) -> None:
     print(f"\n### {title}\n")
     for cells in [columns, ["---"] * len(columns), *([x[c] for c in columns] for x in lines)]:
         print("| " + " | ".join(map(str, cells)) + " |")
-    print()
+    print(flush=True)
 
 
 def number(value: Any) -> str:
