@@ -18,6 +18,9 @@ from jmcmc.core.support import (
     simplex,
 )
 from jmcmc.core.target import Target
+from jmcmc.gradients.derivative import derivative
+from jmcmc.gradients.estimate import Estimate
+from jmcmc.gradients.expectation import expectation, relative_log_normalizer
 from jmcmc.markov import MarkovChain
 from jmcmc.run.result import Result
 from jmcmc.run.sample import sample, warmup
@@ -31,6 +34,7 @@ from jmcmc.samplers.metropolis import Metropolis
 from jmcmc.samplers.nuts import NUTS
 from jmcmc.samplers.proposals import Independence, MetropolisHastings, RatioMetropolis
 from jmcmc.samplers.slice import Slice
+from jmcmc.samplers.tempered import Tempered
 
 __all__ = [
     "HMC",
@@ -40,6 +44,7 @@ __all__ = [
     "Cycle",
     "EllipticalSlice",
     "Enumerate",
+    "Estimate",
     "Gibbs",
     "Independence",
     "Info",
@@ -56,16 +61,20 @@ __all__ = [
     "Slice",
     "State",
     "Target",
+    "Tempered",
     "accept",
     "correlation_cholesky",
+    "derivative",
     "diagnostics",
     "discrete",
+    "expectation",
     "integer",
     "interval",
     "kernel",
     "ordered",
     "positive",
     "real",
+    "relative_log_normalizer",
     "sample",
     "simplex",
     "static",

@@ -40,7 +40,7 @@ class Kernel(Frozen):
 
     def refresh(self, state: State) -> State:
         """The same state with all that is cached recomputed, for when the target has changed."""
-        fresh = self.bind(state.position)[0]._run(_start, state.position)
+        fresh = self.bind(state.position)[0]._run(_start, state.position, state.memory)
         return fresh.replace(count=state.count, info=state.info)
 
     def _run(self, function: Any, *arguments: Any) -> State:
@@ -65,11 +65,11 @@ class Kernel(Frozen):
         )
         return kernel.replace(signature=(traced.program, *map(digest, traced.data)))
 
-    def start(self, position: PyTree) -> State:
+    def start(self, position: PyTree, memory: Any = None) -> State:
         """`init` for a bound kernel, with no checks."""
         count = jnp.zeros((), np.uint32)
         state = State(position, self.target(position), count, blank_info(self.sampler))
-        return self.sampler.init(self.target, state)
+        return self.sampler.init(self.target, state.replace(memory=self.sampler.resume(memory)))
 
     def advance(self, key: jax.Array, state: State) -> State:
         """One step of a bound kernel, with no checks."""

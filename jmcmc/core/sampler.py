@@ -1,6 +1,6 @@
 """The base class of all samplers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -26,6 +26,18 @@ class Window(NamedTuple):
     filled: jax.Array
 
 
+class Verdict(NamedTuple):
+    """A sampler's own check of a run. If it `failed`, the run is not `ok`.
+
+    `sentence` says why, and is formatted with `details`, which are scalar arrays.
+    """
+
+    topic: str
+    failed: Any
+    sentence: str
+    details: dict[str, Any]
+
+
 class Sampler(Frozen):
     """How to move: one chain, one step, and no target inside.
 
@@ -43,6 +55,18 @@ class Sampler(Frozen):
     def init(self, target: Target, state: State) -> State:
         """Fill `state.cache`. Called at the start, and whenever the target may have changed."""
         return state
+
+    def resume(self, memory: Any) -> Any:
+        """What to keep of an earlier chain's `state.memory`, which any sampler may have left."""
+        return None
+
+    def verdicts(self, memory: Any) -> Iterable[Verdict]:
+        """Checks of a finished run, from the `state.memory` of all chains. May be traced."""
+        return ()
+
+    def remarks(self, memory: Any) -> Iterable[str]:
+        """Lines for the summary, from the same."""
+        return ()
 
     def bind(self, target: Target, position: PyTree) -> Self:
         """Raise if this sampler cannot move such a position; else get ready to. Runs untraced."""

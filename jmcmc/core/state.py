@@ -24,6 +24,7 @@ class Fault(enum.IntFlag):
     IMPOSSIBLE = enum.auto()
     BAD_START = enum.auto()
     MISTRANSLATED = enum.auto()
+    BAD_REFERENCE = enum.auto()
 
     def when(self, condition: Any) -> jax.Array:
         """This bit where `condition` holds, and zero elsewhere."""
@@ -108,6 +109,7 @@ class State(Frozen):
         count: how many steps the chain has taken.
         info: how the last step went.
         cache: whatever else the sampler has computed at this position, such as the gradient.
+        memory: what the sampler keeps that the position does not determine, such as hot rungs.
     """
 
     position: PyTree
@@ -115,6 +117,7 @@ class State(Frozen):
     count: Any
     info: Info
     cache: Any = None
+    memory: Any = None
 
     def flagged(self, faults: jax.Array) -> "State":
         """The same state, with more `Fault` bits in its `info`."""

@@ -32,6 +32,8 @@ class Check(Frozen):
     topic: str = static()
     severity: str = static()
     block: str = static("")
+    # For a sampler's own verdict, whose topic `messages.py` does not know.
+    sentence: str = static("", repr=False)
 
 
 class Evidence(NamedTuple):
@@ -91,6 +93,8 @@ def _faults(xp: Any, evidence: Evidence) -> Iterator[Check]:
         if (mismatch := getattr(part, "mismatch", None)) is not None:
             mismatch = namespace(mismatch).asarray(mismatch)
             yield _check("mismatch", DOUBTFUL, mismatch > MISMATCH_LIMIT, name, score=mismatch)
+    for topic, failed, text, values in evidence.kernel.sampler.verdicts(evidence.states.memory):
+        yield Check(failed, values, topic, DOUBTFUL, sentence=text)
     restarted = evidence.restarted
     yield _check(
         "restarted", NOTABLE, restarted.any(), count=restarted.sum(), chain=restarted.argmax()

@@ -32,6 +32,10 @@ _SENTENCES = {
         "{move} made a proposal whose log_q is not finite, in chain {chain}. Check that log_q is "
         "the density of the proposals."
     ),
+    "BAD_REFERENCE": (
+        "The reference drew a value at which its own log-density is not finite, in chain {chain}. "
+        "Check that the pair (draw, logdensity) is one distribution."
+    ),
     "IMPOSSIBLE": (
         "Chain {chain} reached a position whose log-density is not finite. A Conditional or a "
         "RatioMetropolis disagrees with the log-density: see jm.testing.check_conditionals."
@@ -119,4 +123,4 @@ def sentence(check: Check, result: Any) -> str:
         witness = describe(take(jax.device_get(result.tally.witness[0]), details["chain"]))
         where = "at" if details.get("located") else "in a proposal from"
         details["witness"] = f", for example {where} {witness} in chain {details['chain']}"
-    return _SENTENCES[check.topic].format(**details)
+    return (check.sentence or _SENTENCES[check.topic]).format(**details)

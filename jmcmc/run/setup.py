@@ -30,6 +30,7 @@ class Start(NamedTuple):
     key: jax.Array
     positions: PyTree
     count: Any
+    memory: Any = None
 
 
 class Setup(NamedTuple):
@@ -68,6 +69,7 @@ def prepare(
     earlier = getattr(init, "result", init)
     carries_on = isinstance(earlier, Result)
     count: Any = np.uint32(0)
+    memory = earlier.state.memory if carries_on else None
     if carries_on:
         chains, positions, count = _earlier_chains(earlier, chains)
         support = earlier.kernel.target.support if support is None else support
@@ -102,7 +104,7 @@ def prepare(
         )
     shared_start = not carries_on and not _is_function(init)
     return Setup(
-        Start(kernel, key, positions, count), example, chains, warmup, shared_start, engine
+        Start(kernel, key, positions, count, memory), example, chains, warmup, shared_start, engine
     )
 
 

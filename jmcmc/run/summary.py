@@ -28,6 +28,7 @@ def summarise(result: Any) -> Summary:
     ):
         block = f"{name}: " if name else ""
         lines.append(f"{block}{part.describe()}, acceptance {np.mean(np.asarray(rate)):.2f}")
+    lines += result.kernel.sampler.remarks(jax.device_get(result.state.memory))
     chains = len(result.state.count)
     lines.append(f"{chains:,} chains of {result.draw_count:,} draws. Engine: {result.engine}.")
     lines += map(_bullet, result.sentences(health.NOTABLE))

@@ -45,11 +45,13 @@ class Warm(NamedTuple):
 
 
 @jax.jit
-def place(kernel: Kernel, positions: PyTree, count: Any) -> tuple[Warm, jax.Array]:
+def place(
+    kernel: Kernel, positions: PyTree, count: Any, memories: Any = None
+) -> tuple[Warm, jax.Array]:
     """Start a chain at each position, and say which of the starts are valid."""
 
-    def one(position: PyTree) -> tuple[Warm, jax.Array]:
-        state = kernel.start(position).replace(count=count)
+    def one(position: PyTree, memory: Any) -> tuple[Warm, jax.Array]:
+        state = kernel.start(position, memory).replace(count=count)
         valid = kernel.target.contains(position) & (state.info.faults == 0)
         if state.logdensity is not None:
             valid &= jnp.isfinite(state.logdensity)
@@ -58,7 +60,7 @@ def place(kernel: Kernel, positions: PyTree, count: Any) -> tuple[Warm, jax.Arra
         faults = Fault.BAD_START.when(~valid)
         return Warm(blank, state, notes, position, position, jnp.zeros((), bool), faults), valid
 
-    return jax.vmap(one)(positions)
+    return jax.vmap(one)(positions, memories)
 
 
 def warm_up(setup: Setup, start: Start, stepwise: bool, report: Report) -> tuple[Warm, Kernel]:
@@ -66,7 +68,7 @@ def warm_up(setup: Setup, start: Start, stepwise: bool, report: Report) -> tuple
     kernel = start.kernel
     if setup.warmup:
         kernel = kernel.replace(sampler=kernel.sampler.begin_tuning(kernel.target, setup.example))
-    warm, valid = place(kernel, start.positions, start.count)
+    warm, valid = place(kernel, start.positions, start.count, start.memory)
     check_starts(kernel.target, start.positions, warm.states, valid)
     warm = warm._replace(kernel=kernel)
     if not setup.warmup:
@@ -85,7 +87,7 @@ def warm_up(setup: Setup, start: Start, stepwise: bool, report: Report) -> tuple
         return _windows(warm, *moved, start.key, start.count, ends, first, last, rows, setup.engine)
 
     def spread(warm: Warm, wanted: Any) -> tuple[State, Any]:
-        fresh, valid = place(kernel, warm.spread, start.count)
+        fresh, valid = place(kernel, warm.spread, start.count, warm.states.memory)
         return fresh.states, valid if wanted is True else valid & wanted
 
     if is_traced(warm):

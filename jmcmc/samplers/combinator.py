@@ -1,6 +1,6 @@
 """Samplers made of samplers. Each part gets a target and fresh caches here, and nowhere else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 
 from jmcmc.core import random
 from jmcmc.core.pytree import PyTree
-from jmcmc.core.sampler import Sampler, Window, blank_info
+from jmcmc.core.sampler import Sampler, Verdict, Window, blank_info
 from jmcmc.core.state import Info, State
 from jmcmc.core.target import Block, Target
 
@@ -39,6 +39,16 @@ class Combinator(Sampler):
     def _with(self, samplers: Any) -> Self:
         return self.replace(samplers=tuple(samplers))
 
+    def _memories(self, memory: Any) -> tuple[Any, ...]:
+        """Each part's own `state.memory`."""
+        fits = type(memory) is tuple and len(memory) == len(self.samplers)
+        return memory if fits else (None,) * len(self.samplers)
+
+    def _entered(self, target: Target, state: State) -> Iterator[tuple[Sampler, Target, State]]:
+        pairs = zip(self._each(target, state.position), self._memories(state.memory), strict=True)
+        for (part, block), memory in pairs:
+            yield part, block.target, enter(part, block, state.replace(memory=memory))
+
     def step(self, key: jax.Array, target: Target, state: State) -> State:
         return self._advance(key, target, (state, (None,) * len(self.samplers)), None)[0]
 
@@ -52,11 +62,16 @@ class Combinator(Sampler):
             def turn(key: jax.Array, walk: Walk) -> Walk:
                 state, notes = walk
                 block = self.block(index, target, state.position)
+                memories = list(self._memories(state.memory))
+                inner = state.replace(memory=memories[index])
                 moved, own = take_turn(
-                    key, self.samplers[index], block, state, notes[index], window
+                    key, self.samplers[index], block, inner, notes[index], window
                 )
+                memories[index] = moved.memory
                 parts = {**state.info.parts, label: state.info.parts[label].then(moved.info)}
-                state = moved.replace(info=state.info.replace(parts=parts))
+                state = moved.replace(
+                    info=state.info.replace(parts=parts), memory=_joined(memories)
+                )
                 return state, (*notes[:index], own, *notes[index + 1 :])
 
             return turn
@@ -66,9 +81,22 @@ class Combinator(Sampler):
         return state.replace(info=Info.combine(state.info.parts)), notes
 
     def init(self, target: Target, state: State) -> State:
-        for part, block in self._each(target, state.position):
-            state = state.flagged(enter(part, block, state).info.faults)
-        return state
+        inners = [inner for _, _, inner in self._entered(target, state)]
+        for inner in inners:
+            state = state.flagged(inner.info.faults)
+        return state.replace(memory=_joined([inner.memory for inner in inners]))
+
+    def resume(self, memory: Any) -> Any:
+        pairs = zip(self.samplers, self._memories(memory), strict=True)
+        return _joined([part.resume(own) for part, own in pairs])
+
+    def verdicts(self, memory: Any) -> Iterator[Verdict]:
+        for part, own in zip(self.samplers, self._memories(memory), strict=True):
+            yield from part.verdicts(own)
+
+    def remarks(self, memory: Any) -> Iterator[str]:
+        for part, own in zip(self.samplers, self._memories(memory), strict=True):
+            yield from part.remarks(own)
 
     def bind(self, target: Target, position: PyTree) -> Self:
         return self._with(part.bind(*block[:2]) for part, block in self._each(target, position))
@@ -114,8 +142,7 @@ class Combinator(Sampler):
         return self._with(part.begin_tuning(*block[:2]) for part, block in pairs)
 
     def notes(self, target: Target, state: State) -> tuple[Any, ...]:
-        pairs = self._each(target, state.position)
-        return tuple(part.notes(block.target, enter(part, block, state)) for part, block in pairs)
+        return tuple(part.notes(own, inner) for part, own, inner in self._entered(target, state))
 
     def pool(self, notes: Any, history: Any, window: Window) -> tuple[Self, Any]:
         triples = zip(self.samplers, notes, history, strict=True)
@@ -126,9 +153,15 @@ class Combinator(Sampler):
         return self._with(part.end_tuning() for part in self.samplers)
 
 
+def _joined(memories: list[Any]) -> tuple[Any, ...] | None:
+    return None if all(memory is None for memory in memories) else tuple(memories)
+
+
 def enter(sampler: Sampler, block: Block, state: State) -> State:
     """The state of one block, with its sampler's cache computed for the present conditional."""
-    inner = State(block.value, state.logdensity, state.count, blank_info(sampler))
+    inner = State(
+        block.value, state.logdensity, state.count, blank_info(sampler), None, state.memory
+    )
     return sampler.init(block.target, inner)
 
 
