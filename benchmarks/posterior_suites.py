@@ -170,7 +170,9 @@ def nutpie(plan: Plan) -> None:
     for model in contest.models:
         arguments = {"model": model, "chains": 4, "draws": plan.draws or contest.draws}
         jobs = [] if plan.jmcmc_only else [plan.job("nutpie_peer.trials", "nutpie", arguments)]
-        rival = best(plan.runner.run(jobs, plan.nutpie_python))
+        rows = plan.runner.run(jobs, plan.nutpie_python)
+        # Its settings share one compiled model, which only the first pays for.
+        rival = best(row | {"cold": rows[0].get("cold")} for row in rows)
         cases[model] = best(plan.runner.run([contest.ours(model)])), rival
     compare("Against nutpie, 4 chains, ESS per second", cases)
 
