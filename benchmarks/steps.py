@@ -75,7 +75,7 @@ def quick_start() -> list[Trial]:
 def pumps_by_sample(engine: str, sizes: list[Size]) -> list[Trial]:
     from examples.pump_failures import init, logdensity, sampler, support
 
-    options = {"support": support, "warmup": PUMP_WARMUP, "engine": engine}
+    options: Row = {"support": support, "warmup": PUMP_WARMUP, "engine": engine}
     return [_through_sample(size, logdensity, init, sampler, **options) for size in sizes]
 
 
