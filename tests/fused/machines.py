@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from jmcmc.engines import Job, fused, scan
+from jmcmc.engines.fused import packs
 from jmcmc.engines.fused.cuda import Cuda
 from jmcmc.engines.fused.host import Host, compile_library
 
@@ -41,9 +42,9 @@ class Emulated(Cuda):
 
 
 def machine(name):
-    """`host`, `emulated-LANES` or `gpu-LANES`, where 0 lanes leaves the choice to the engine."""
+    """`host`, `packed`, `emulated-LANES` or `gpu-LANES`. 0 lanes are as the engine chooses."""
     kind, _, lanes = name.partition("-")
-    if kind == "host":
+    if kind in ("host", "packed"):
         return Host(), jax.devices("cpu")[0]
     if kind == "emulated":
         return Emulated("9.0", 132, int(lanes)), jax.devices("cpu")[0]
@@ -57,10 +58,18 @@ def on_gpu(*lanes):
     return [pytest.param(f"gpu-{count}", marks=pytest.mark.gpu) for count in lanes]
 
 
+def fuse(name, job):
+    """Trace `job` for this machine. The host packs chains into vectors only if it is `packed`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(packs, "GAIN", 1e-9 if name == "packed" else 1e9)
+        carry, records, how = fused.run(job, machine(name)[0])
+    assert ("to a vector" in how) == (name == "packed")
+    return carry, records
+
+
 def run_fused(name, job):
-    target, device = machine(name)
-    with jax.default_device(device):
-        return jax.jit(lambda s, c: fused.run(job._replace(shared=s, carry=c), target)[:2])(
+    with jax.default_device(machine(name)[1]):
+        return jax.jit(lambda s, c: fuse(name, job._replace(shared=s, carry=c)))(
             job.shared, job.carry
         )
 

@@ -137,7 +137,6 @@ def reductions(v):
             v.m.cumprod(1),
         ],
         "sorted": [jnp.sort(v.x), jnp.argsort(v.z.round()), lax.top_k(v.y, 2), jnp.sort(v.cube, 1)],
-        "long": jnp.cos(jnp.arange(9001) * 1e-4 * v.s).mean(),
         "empty": [v.y[:0].sum(), v.y[:0], jnp.zeros((3, 0)) @ v.x[:0]],
     }
 
@@ -259,7 +258,6 @@ def control_flow(v):
     return {
         "scan": jax.value_and_grad(filtered)(v.s / 4),
         "backward": lax.scan(lambda z, x: (z[::-1] * x, z), v.z, v.x, reverse=True),
-        "while": lax.while_loop(lambda y: abs(y).max() > 0.3, lambda y: y / 2, v.y),
         "never": lax.fori_loop(0, v.i % 3, lambda k, x: x * 2, v.x),
         "swaps": [
             lax.fori_loop(0, 3, swap, (v.y, -v.y)),
@@ -268,10 +266,17 @@ def control_flow(v):
         "same start": lax.fori_loop(0, 3, swap, (jnp.exp(v.y),) * 2),
         "sweep": lax.fori_loop(0, 20, sweep, v.y),
         "rows": lax.fori_loop(0, 7, keep_rows, (jnp.zeros((4, 37), v.s.dtype), v.z)),
-        "switch": lax.switch(
-            v.i, [lambda y: (y, v.s), lambda y: (-y, y.sum()), lambda y: (y * y, y[3])], v.y
-        ),
         "custom": jax.grad(lambda s: jax.checkpoint(doubled)(s * v.y).sum())(v.s),
+    }
+
+
+def parting_ways(v):
+    """What chains cannot do while they share a vector."""
+    branches = [lambda y: (y, v.s), lambda y: (-y, y.sum()), lambda y: (y * y, y[3])]
+    return {
+        "switch": lax.switch(v.i, branches, v.y),
+        "while": lax.while_loop(lambda y: abs(y).max() > 0.3, lambda y: y / 2, v.y),
+        "long": jnp.cos(jnp.arange(9001) * 1e-4 * v.s).mean(),
     }
 
 
@@ -290,6 +295,6 @@ FAMILIES = {
     family.__name__: lambda shared, own, family=family: family(SimpleNamespace(**shared, **own))
     for family in (
         *(elementwise, integers, special_functions, reductions, rearranging, indexing),
-        *(linear_algebra, control_flow, random_numbers),
+        *(linear_algebra, control_flow, parting_ways, random_numbers),
     )
 }

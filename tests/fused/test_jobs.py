@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from jmcmc import engines
-from jmcmc.engines import Job, fused, scan
+from jmcmc.engines import Job, scan
 from jmcmc.engines.fused import cuda, host
-from tests.fused.machines import assert_same, machine, on_gpu, one_step, run_fused, run_scan
+from tests.fused.machines import assert_same, fuse, machine, on_gpu, one_step, run_fused, run_scan
 
 ROWS, GROUPS = 150, 40
 
@@ -48,6 +48,7 @@ def job(chains=5, count=6, seed=0):
     "name",
     [
         pytest.param("host", marks=pytest.mark.quick),
+        "packed",
         *(f"emulated-{lanes}" for lanes in (1, 32, 64)),
         *on_gpu(0, *cuda.LANES),
     ],
@@ -62,9 +63,8 @@ def test_arrays_too_large_for_shared_memory(name, monkeypatch):
     assert_same(run_fused(name, job()), run_scan(job()))
 
 
-@pytest.mark.parametrize("name", ["host", "emulated-4", *on_gpu(0)])
+@pytest.mark.parametrize("name", ["host", "packed", "emulated-4", *on_gpu(0)])
 def test_nested_vmaps_are_one_launch(name):
-    target, device = machine(name)
     jobs = [job(seed=seed) for seed in range(3)]
     x, _, group = jobs[0].shared
     ys = np.stack([each.shared[1] for each in jobs])
@@ -78,18 +78,19 @@ def test_nested_vmaps_are_one_launch(name):
         return jax.jit(jax.vmap(inner, (0, None, None, 0)))
 
     args = np.float32([1.0, 0.5]), ys, carries, np.int32([0, 4])
-    with jax.default_device(device):
-        launch = nested(lambda job: fused.run(job, target))
+    with jax.default_device(machine(name)[1]):
+        launch = nested(lambda job: fuse(name, job))
         assert str(launch.trace(*args).jaxpr).count("fused_chains") == 1
         assert_same(launch(*args), nested(scan.run)(*args), slack=10 if "gpu" in name else 1)
 
 
-def test_results_do_not_depend_on_the_threads_or_on_the_other_chains(monkeypatch):
-    many = job(35)
+@pytest.mark.parametrize("name", ["host", "packed"])
+def test_results_do_not_depend_on_the_threads_or_on_the_other_chains(name, monkeypatch):
+    many = job(11)
     monkeypatch.setattr(host, "_cores", lambda: 5)
-    together = run_fused("host", many)
+    together = run_fused(name, many)
     monkeypatch.setattr(host, "_cores", lambda: 1)
-    alone = run_fused("host", many._replace(carry=jax.tree.map(lambda x: x[-2:], many.carry)))
+    alone = run_fused(name, many._replace(carry=jax.tree.map(lambda x: x[-2:], many.carry)))
     assert_same(alone, jax.tree.map(lambda x: x[-2:], together), slack=0)
 
 

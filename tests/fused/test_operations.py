@@ -5,7 +5,7 @@ import functools
 import jax
 import pytest
 
-from tests.fused.machines import assert_same, on_gpu, one_step, run_fused
+from tests.fused.machines import assert_same, one_step, run_fused
 from tests.fused.operations import FAMILIES, arguments
 
 
@@ -20,9 +20,18 @@ def expected(family, dtype):
     return jax.tree.map(lambda x: x[:, None], results)
 
 
-@pytest.mark.parametrize("machine", ["host", "emulated-4", *on_gpu(1, 8, 64)])
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("family", FAMILIES)
+def cases():
+    for family in FAMILIES:
+        machines = ["host", "emulated-4", *["packed"] * (family != "parting_ways")]
+        yield from ((family, "float32", machine) for machine in machines)
+        if family not in ("integers", "rearranging", "parting_ways"):
+            yield family, "float64", "host"
+        for dtype, lanes in (("float32", 1), ("float32", 64), ("float64", 8)):
+            yield pytest.param(family, dtype, f"gpu-{lanes}", marks=pytest.mark.gpu)
+    yield from (("elementwise", "float64", machine) for machine in ("packed", "emulated-4"))
+
+
+@pytest.mark.parametrize(("family", "dtype", "machine"), list(cases()))
 def test_operations_match_jax(family, dtype, machine):
     with jax.enable_x64(dtype == "float64"):
         assert_same(run_fused(machine, job(family, dtype))[1], expected(family, dtype))

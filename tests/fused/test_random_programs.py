@@ -14,12 +14,13 @@ EXTENTS = (1, 2, 5, 5, 16, 17, 17, 33, 40)
 class Program:
     """Grows a pool of matrices. Each move keeps values near 1, so that errors stay small."""
 
-    def __init__(self, seed, pool, position, depth=0):
+    def __init__(self, seed, pool, position, turn, depth=0):
+        """`position` is a run-time index, and `turn` steers loops and branches."""
         self.rng, self.pool, self.position = np.random.default_rng(seed), list(pool), position
         self.moves = [self.mix, self.normalise, self.product, self.cut, self.join, self.patch]
-        self.moves += [self.look_up, self.scatter, self.running, self.turn]
+        self.moves += [self.look_up, self.scatter, self.running, self.rearrange]
         self.moves += [self.loop, self.branch] * (depth < 2)
-        self.depth = depth
+        self.turn, self.depth = turn, depth
 
     def grow(self, count):
         for _ in range(count):
@@ -37,7 +38,9 @@ class Program:
         return self.rng.integers(-2, extent + 2, count).astype(np.int32) + self.position
 
     def inner(self, seed, *values):
-        return Program(seed, [*self.pool, *values], self.position, self.depth + 1).grow(2)[-1]
+        return Program(seed, [*self.pool, *values], self.position, self.turn, self.depth + 1).grow(
+            2
+        )[-1]
 
     def mix(self, x):
         combine = self.choose([jnp.add, jnp.multiply, jnp.maximum, jnp.logaddexp])
@@ -76,7 +79,7 @@ class Program:
     def running(self, x):
         return jnp.cumsum(x, 0) / len(x)
 
-    def turn(self, x):
+    def rearrange(self, x):
         return self.choose([x.T, x.reshape(x.shape[::-1])])
 
     def loop(self, x):
@@ -85,30 +88,29 @@ class Program:
         def body(k, pair):
             return pair[1].at[k].set(0.5), jnp.resize(self.inner(seed, *pair), x.shape)
 
-        return sum(lax.fori_loop(0, 2 + self.position % 2, body, (x, y))) / 2
+        return sum(lax.fori_loop(0, 2 + self.turn % 2, body, (x, y))) / 2
 
     def branch(self, x):
         seed = self.rng.integers(1000)
-        return lax.cond(
-            self.position > 1, lambda: jnp.resize(self.inner(seed, x), x.shape), lambda: x
-        )
+        return lax.cond(self.turn > 1, lambda: jnp.resize(self.inner(seed, x), x.shape), lambda: x)
 
 
-def random_job(seed):
+def random_job(seed, in_step=False):
     rng = np.random.default_rng(seed)
     shared = [rng.normal(size=rng.choice(EXTENTS, 2)).astype(np.float32) for _ in range(2)]
     own = [rng.normal(size=(3, *rng.choice(EXTENTS, 2))).astype(np.float32) for _ in range(2)]
 
     def function(shared, carry):
-        return Program(seed, [*shared, *carry[0]], carry[1]).grow(14)[1::2]
+        turn = shared[1] if in_step else carry[1]
+        return Program(seed, [*shared[0], *carry[0]], carry[1], turn).grow(14)[1::2]
 
-    return one_step(function, shared, (own, np.int32([0, 3, 21])))
+    return one_step(function, (shared, np.int32(3)), (own, np.int32([0, 3, 21])))
 
 
 @pytest.mark.parametrize(
     ("seed", "machine"),
     [
-        *((seed, "host") for seed in range(6)),
+        *enumerate(["host", "host", "packed"] * 2),
         *((seed, f"emulated-{lanes}") for seed, lanes in enumerate((2, 16, 64), 6)),
         *(
             pytest.param(seed, *machine.values, marks=machine.marks)
@@ -117,4 +119,5 @@ def random_job(seed):
     ],
 )
 def test_a_random_program_matches_jax(seed, machine):
-    assert_same(run_fused(machine, random_job(seed)), run_scan(random_job(seed)))
+    job = random_job(seed, in_step=machine == "packed")
+    assert_same(run_fused(machine, job), run_scan(job))

@@ -58,7 +58,7 @@ def run(job: Job, machine: Machine, only_if_faster: bool = False) -> tuple[Any, 
         return list(map(_to_bits, jax.core.eval_jaxpr(traced.jaxpr, consts, *rest)))
 
     types = [_bit_types(x) for x in (shared, one_chain, record)]
-    built = program.build(step, types[0], types[1], types[2], job.capacity, machine.on_host)
+    built = program.build(step, types[0], types[1], types[2], job.capacity, chains, machine.on_host)
     if only_if_faster and built.body.count("\n") > _MOST_LINES:
         raise Unprofitable("the program is too long to compile as one kernel")
     if only_if_faster and (objection := machine.objection(built, chains)):

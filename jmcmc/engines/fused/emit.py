@@ -5,162 +5,49 @@ On a GPU the threads of one chain, its lanes, take turns, and everything outside
 computed by each lane for itself.
 """
 
-import contextlib
-import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence, Set
 
 from jmcmc.engines.fused import control, scalar, schedule
-from jmcmc.engines.fused.arithmetic import COST, bits
+from jmcmc.engines.fused.arithmetic import bits
 from jmcmc.engines.fused.scalar import Node
 from jmcmc.engines.fused.tensor import neutral
+from jmcmc.engines.fused.writer import USUAL_TRIPS, Writer, literal
 
-_INFIX = {
-    **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "remainder": "%"},
-    **{"and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>"},
-    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
-}
+WARP = 32
+LONGEST_SUM = 4096  # Longer sums are added up in blocks, to keep rounding errors small.
 _SHARP = ("store", "floor", "ceil", "rint", "round", "fmod")
-_WARP = 32
-_USUAL_TRIPS = 8  # a guess, for weighing a loop whose length is known only at run time
-_LONGEST_SUM = 4096  # Longer sums are added up in blocks, to keep rounding errors small.
 
 
-def literal(node: Node) -> str:
-    value = node.attr
-    if node.dtype[0] != "f":
-        return (
-            str(value)
-            if node.dtype == "i32" and value >= 0
-            else f"{node.dtype}({value % 2**64}ull)"
-        )
-    if math.isfinite(value):
-        return f"{node.dtype}({value.hex()})"
-    return (
-        f"{node.dtype}({'NOT_A_NUMBER' if math.isnan(value) else '-' * (value < 0) + 'INFINITE'})"
-    )
+def tabulated(loop: Node) -> list[Node]:
+    """The arrays that are worked out from shared data alone, before the loop over steps."""
+    stores = (node for node in schedule.reads(loop) if node.op == "store")
+    return [node for node in stores if node.args[0].op == "fill" and not node.args[0].attr]
 
 
-class Emitter:
-    def __init__(self, vectors: bool, invariant: Sequence[Node]) -> None:
-        """`invariant` has the nodes that are the same for all steps, and so for all chains."""
+class Emitter(Writer):
+    def __init__(
+        self, roots: Sequence[Node], vectors: bool, varying: Set[Node] = frozenset()
+    ) -> None:
+        """Emit `roots`, the first of which is the loop over steps.
+
+        With `varying`, a vector holds several chains (see packs.py), and every loop is sequential.
+        """
+        super().__init__(varying)
         self.vectors = vectors
-        self.lines: list[str] = []
-        self.inputs: dict[Node, str] = {}
         self.arrays: dict[str, Node] = {}  # scratch memory, by name
-        self.common = {  # memory that chains with the same data may share
-            node: f"c{k}"
-            for k, node in enumerate(invariant)
-            if node.op == "store" and node.args[0].op == "fill" and not node.args[0].attr
-        }
-        self.work: dict[int, float] = defaultdict(float)  # see `Program`
-        self.exchanges = 0.0
-        self.names: dict[Node, str] = {}
-        self.results: dict[Node, list[str]] = {}
         self.spare: defaultdict[tuple[str, int | None], list[str]] = defaultdict(list)
-        self.in_vectors: set[str] = set()
-        self.by_reciprocal: set[Node] = set()
-        self.parallel: Node | None = None  # the index of the parallel loop that is open
-        self.extent, self.weight, self.count = 1, 1 / _USUAL_TRIPS, 0
-
-    # Text.
-
-    def line(self, text: str) -> None:
-        self.lines.append(text)
-
-    @contextlib.contextmanager
-    def scope(self, header: str, names: dict[Node, str], trips: float = 1) -> Iterator[None]:
-        outer = self.names, self.weight
-        self.names, self.weight = names, self.weight * trips
-        self.line(header + " {")
-        yield
-        self.line("}")
-        self.names, self.weight = outer
-
-    def declare(self, dtype: str, value: str, vector: bool = False) -> str:
-        self.count += 1
-        name = f"v{self.count}"
-        self.line(f"{self.type(dtype, vector)} {name} = {value};")
-        if vector:
-            self.in_vectors.add(name)
-        return name
-
-    def type(self, dtype: str, vector: bool) -> str:
-        return ("Mask" if dtype == "bool" else f"Vector<{dtype}, W>") if vector else dtype
-
-    def name(self, node: Node) -> str:
-        match node.op:
-            case "const":
-                return literal(node)
-            case "input":
-                return self.inputs.setdefault(node, f"in{len(self.inputs)}")
-            case "output":
-                return f"out{node.attr}"
-        return self.names[node]
-
-    def is_vector(self, node: Node) -> bool:
-        return self.names.get(node) in self.in_vectors
-
-    def value(self, node: Node, vector: bool) -> str:
-        name = self.name(node)
-        if not vector or name in self.in_vectors:
-            return name
-        return f"splat<{self.type(node.dtype, True)}>({'-' * (node.dtype == 'bool')}{name})"
+        self.common = {x: f"c{k}" for k, x in enumerate(tabulated(roots[0])) if x not in varying}
+        self.results: dict[Node, list[str]] = {}
+        self.exchanges = 0.0
+        self.block(roots)
 
     def visible(self, nodes: Sequence[Node]) -> dict[Node, str]:
         """The names that the bodies of these loops may use."""
         return {read: self.names[read] for node in nodes for read in schedule.reads(node)}
 
-    # Expressions.
-
-    def expression(self, node: Node) -> str:
-        vector = any(map(self.is_vector, node.args))
-        self.work[self.extent] += self.weight * COST.get(node.op, 1)
-        if node.op == "load":
-            array, where = node.args
-            text = f"{self.name(array)}[{self.name(where)}]"
-            if vector:
-                text = f"load<W>({self.name(array)}, {self.address(where)})"
-        elif node in self.by_reciprocal:
-            text = f"{self.name(node.args[0])} * (1 / {self.name(node.args[1])})"
-        elif node.op == "affine":
-            terms = zip(node.attr[0], node.args, strict=True)
-            text = " + ".join([*(f"{k} * {self.name(x)}" for k, x in terms), str(node.attr[1])])
-        else:
-            args = [self.value(arg, vector) for arg in node.args]
-            text = self.operation(node.op, node.dtype, args, vector)
-        return self.declare(node.dtype, text, vector)
-
-    def operation(self, op: str, dtype: str, args: Sequence[str], vector: bool) -> str:
-        type_ = self.type(dtype, vector)
-        if dtype[0] == "i" and not vector and op in ("add", "subtract", "multiply", "negate"):
-            args = [f"u{max(32, bits(dtype))}({arg})" for arg in args]  # These wrap around.
-        if op in _INFIX:
-            text = f"{args[0]} {_INFIX[op]} {args[1]}"
-            return f"convert<Mask>({text})" if vector and op in scalar.COMPARISONS else text
-        match op, vector:
-            case "bounded", _:
-                return args[0]
-            case "negate", _:
-                return f"-{args[0]}"
-            case "not", _:
-                return ("!" if dtype == "bool" and not vector else "~") + args[0]
-            case "select", False:
-                return "{} ? {} : {}".format(*args)
-            case "cast", _:
-                return f"convert<{type_}>({args[0]})" if vector else f"{dtype}({args[0]})"
-            case "bitcast", _:
-                return f"bitcast<{type_}>({args[0]})"
-        return f"m::{op}({', '.join(args)})"
-
-    def address(self, where: Node) -> str:
-        """Where a vector is: its first address if the rest follow it, else all its addresses."""
-        terms, offset = scalar.linear(where)
-        varying = [(factor, x) for factor, x in terms if self.is_vector(x)]
-        if varying != [(1, self.parallel)]:
-            return self.value(where, True)
-        others = [f"{factor} * {self.name(x)}" for factor, x in terms if x is not self.parallel]
-        return " + ".join(["first", *others, str(offset)])
+    def accumulator(self, node: Node, vector: bool) -> str:
+        return self.declare(node.dtype, self.value(neutral(node.attr, node.dtype), vector), vector)
 
     # Memory.
 
@@ -171,20 +58,20 @@ class Emitter:
         self.arrays[name] = like
         return name
 
-    def assign(self, name: str, source: Node, source_name: str | None = None) -> None:
+    def assign(self, name: str, source: Node) -> None:
         if source.size is None:
-            self.line(f"{name} = {self.name(source)};")
+            self.line(f"{name} = {self.value(source, name in self.in_vectors)};")
         elif source.op != "fill" or source.attr:
             self.work[source.size] += 2 * self.weight
             if source.op == "fill":
                 self.line(f"FILL({name}, {literal(source.attr)}, {source.size});")
             else:
-                self.line(f"COPY({name}, {source_name or self.name(source)}, {source.size});")
+                self.line(f"COPY({name}, {self.name(source)}, {source.size});")
 
-    def take(self, source: Node, dying: set[Node]) -> str:
+    def take(self, source: Node, dying: set[Node], vector: bool = False) -> str:
         """A variable or array to change, which starts as `source`: itself, if that is dying."""
         if source.size is None:
-            return self.declare(source.dtype, self.name(source))
+            return self.declare(source.dtype, self.value(source, vector), vector)
         if source.op == "output" or source in dying:
             dying.discard(source)
             return self.name(source)
@@ -237,33 +124,41 @@ class Emitter:
         array, places, amounts = node.args
         name = self.names[node] = self.take(array, dying)
         self.line(f"ACCUMULATE({name}, {self.name(places)}, {self.name(amounts)}, {places.size});")
-        self.work[_WARP] += 40 * self.weight * (places.size or 0) / _WARP
+        self.work[WARP] += 40 * self.weight * (places.size or 0) / WARP
 
     def while_(self, node: Node, dying: set[Node]) -> None:
         params, following = node.attr, schedule.body(node)
-        names = self.results[node] = [self.take(x, dying) for x in schedule.changes(node)]
+        names = self.results[node] = [
+            self.take(x, dying, param in self.varying)
+            for x, param in zip(schedule.changes(node), params, strict=True)
+        ]
+        test = names[0]
+        if params[0] in self.varying:  # Chains that have finished wait for the rest.
+            test = f"any({test})"
+            following = [scalar.select(params[0], *x) for x in zip(following, params, strict=True)]
         visible = self.visible([node]) | dict(zip(params, names, strict=True))
         trips = control.trip_count(node)
-        with self.scope(f"while ({names[0]})", visible, _USUAL_TRIPS if trips is None else trips):
+        with self.scope(f"while ({test})", visible, USUAL_TRIPS if trips is None else trips):
             temporary = self.block(following, params)
-            moves = []
-            for name, x in zip(names, following, strict=False):
-                source = self.names.get(x)
-                if source != name and source in names:  # It is about to be overwritten.
-                    source = self.take(x, set())
-                    temporary += [source] * bool(x.size)
-                moves.append((name, x, source))
-            for name, x, source in moves:
-                if source and x.size is None:
-                    self.line(f"{name} = {source};")
-                elif source != name:
-                    self.assign(name, x, source)
+            moves = list(zip(names, following, strict=False))
+            for name, x in moves:
+                if self.names.get(x) in names and self.names[x] != name:  # about to be overwritten
+                    self.names[x] = self.take(x, set(), self.is_vector(x))
+                    temporary += [self.names[x]] * bool(x.size)
+            for name, x in moves:
+                if self.names.get(x) != name:
+                    self.assign(name, x)
             self.release(temporary)
 
     def case(self, node: Node) -> None:
         selector, count, branches = self.name(node.args[0]), node.attr, len(node.bound)
         outcomes = [node.args[1 + k * count : 1 + (k + 1) * count] for k in range(branches)]
-        names = [self.allocate(x) if x.size else self.declare(x.dtype, "0") for x in outcomes[0]]
+        names = [
+            self.allocate(x)
+            if x.size
+            else self.declare(x.dtype, "{}", any(o[k] in self.varying for o in outcomes))
+            for k, x in enumerate(outcomes[0])
+        ]
         self.results[node] = names
         for k, outcome in enumerate(outcomes):
             header = "else " * (k > 0) + f"if ({selector} == {k})" * (k < branches - 1)
@@ -281,16 +176,16 @@ class Emitter:
         for node in stores:
             self.names[node] = self.common.get(node) or self.take(node.args[0], dying)
         for node in sums:
-            vector = any(map(self.is_vector, schedule.reads(node)))
-            start = self.value(neutral(node.attr, node.dtype), vector)
-            self.names[node] = self.declare(node.dtype, start, vector)
+            self.names[node] = self.accumulator(
+                node, any(map(self.is_vector, (node, *schedule.reads(node))))
+            )
         targets = {node: self.names[node] for node in nodes}
         synchronize = any(node.args[0].op != "output" for node in stores)
         contents = _contents(nodes)
         longest = max((x.bound[-1].attr[0] for x in contents if x.bound), default=0)
         if synchronize:
             self.line("SYNC();")
-        if self.parallel or not bound or bound[-1].attr[0] < longest:
+        if self.parallel or self.varying or not bound or bound[-1].attr[0] < longest:
             with self.scope("", self.visible(nodes)):
                 self.nest(bound, targets, parallel=False)
             return
@@ -300,12 +195,7 @@ class Emitter:
                 widest = max(32, *(bits(x.dtype) for x in (*nodes, *contents, *self.names)))
                 self.line(f"constexpr int W = vector_width({extent}, {widest});")
                 self.line(f"using Mask = Vector<i{widest}, W>;")
-            partial = {
-                x: self.declare(
-                    x.dtype, self.value(neutral(x.attr, x.dtype), self.vectors), self.vectors
-                )
-                for x in sums
-            }
+            partial = {x: self.accumulator(x, self.vectors) for x in sums}
             self.nest(bound, targets | partial, parallel=True)
             for node, name in partial.items():
                 self.exchanges += self.weight
@@ -332,11 +222,9 @@ class Emitter:
         if self.vectors:
             self.in_vectors.add(i)
         blocked = {
-            name: self.declare(
-                node.dtype, self.value(neutral("add", node.dtype), self.vectors), self.vectors
-            )
+            name: self.accumulator(node, self.vectors)
             for node, name in targets.items()
-            if node.attr == "add" and node.dtype == "f32" and extent > _LONGEST_SUM
+            if node.attr == "add" and node.dtype == "f32" and extent > LONGEST_SUM
         }
         self.parallel, self.extent = index, extent
         self.by_reciprocal = _by_reciprocal(list(targets), index)
@@ -365,7 +253,7 @@ class Emitter:
             self.line(f"{name} = {self.operation(node.attr, node.dtype, [name, term], vector)};")
             return
         for where, x in zip(node.args[1::2], node.args[2::2], strict=True):
-            if self.is_vector(where):
+            if self.is_vector(where) or node in self.varying:
                 self.line(f"store<W>({name}, {self.address(where)}, {self.value(x, True)});")
             else:
                 self.line(f"{name}[{self.name(where)}] = {self.name(x)};")

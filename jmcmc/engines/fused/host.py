@@ -75,18 +75,36 @@ def _cores() -> int:
 
 def source(program: Program) -> tuple[str, int]:
     """The kernel, and the bytes of scratch memory that it needs."""
-    lines = [
-        '#include "host.h"',
-        'extern "C" void chain(char** buffers, const i64* rows, char* scratch) {',
-    ]
-    arrays = [*(x.array for x in program.inputs), *(x for x in program.outputs if x.size)]
-    for k, (name, dtype, size) in enumerate(arrays):
-        lines.append(f"{dtype}* __restrict {name} = ({dtype}*)buffers[{k}] + rows[{k}] * {size};")
+    pack = program.pack
+    lines = ['#include "host.h"']
+    if pack:
+        lines += [
+            f"constexpr int W = vector_width({pack.width}, {pack.bits});",
+            f"using Mask = Vector<i{pack.bits}, W>;",
+            '#include "packs.h"',
+        ]
+    lines.append(
+        'extern "C" void chain(char** buffers, const i64* rows, char* scratch, int count) {'
+    )
+    lines += ["for (int done = 0; done < count; done += W) {" if pack else "{"]
+    arrays = [(x.array, x.per_chain) for x in program.inputs]
+    for k, ((name, dtype, size), own) in enumerate(
+        arrays + [(x, True) for x in program.outputs if x.size]
+    ):
+        start = f"({dtype}*)buffers[{k}] + rows[{k}] * {size}"
+        if pack and own:
+            lines.append(
+                f"Rows<{dtype}, {size}> {name}{{{start} + i64(done) * {size}, count - done}};"
+            )
+        else:
+            lines.append(f"{dtype}* __restrict {name} = {start};")
     offset = 0
     for array in (*program.scratch, *program.common):
-        lines.append(f"{array.dtype}* {array.name} = ({array.dtype}*)(scratch + {offset});")
-        offset += -(-array.bytes // 64) * 64
-    return "\n".join([*lines, program.body, "}"]), max(offset, 64)
+        width = pack.width if pack and array in program.scratch else 1
+        type_ = f"Packed<{array.dtype}>" if width > 1 else f"{array.dtype}*"
+        lines.append(f"{type_} {array.name}{{({array.dtype}*)(scratch + {offset})}};")
+        offset += -(-array.bytes * width // 64) * 64
+    return "\n".join([*lines, program.body, "}}"]), max(offset, 64)
 
 
 class Host:
@@ -105,7 +123,8 @@ class Host:
         """Start the compiler. Returns how the chains will run."""
         self._start(program)
         _register()
-        return "native code, with the chains spread over the cores"
+        sharing = f", {program.pack.width} chains to a vector" if program.pack else ""
+        return f"native code on all cores{sharing}"
 
     def _start(self, program: Program) -> tuple[int, int]:
         text, scratch_bytes = source(program)
@@ -124,10 +143,13 @@ class Host:
             for x in program.outputs
             if x.size
         ]
+        width, run = (program.pack.width, program.pack.chains) if program.pack else (1, 1)
         return jax.ffi.ffi_call(_TARGET, outputs)(
             *inputs,
             chains=np.int64(chains),
             kernel=np.int64(kernel),
+            run=np.int64(run),
             scratch_bytes=np.int64(scratch_bytes),
-            threads=np.int64(min(chains, _cores())),
+            threads=np.int64(_cores()),
+            width=np.int64(width),
         )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jmcmc.engines.fused import scalar, schedule
+from jmcmc.engines.fused import packs, scalar
 from jmcmc.engines.fused.emit import Emitter
 from jmcmc.engines.fused.read import read
 from jmcmc.engines.fused.scalar import DTYPES, Unsupported
@@ -49,6 +49,7 @@ class Program:
     work: dict[int, float]  # instructions a step, by the extent of the parallel loop they are in
     exchanges: float  # sums across lanes, a step
     largest_product: int
+    pack: packs.Pack | None
 
 
 def _types(arrays: Sequence[Any]) -> list[Type]:
@@ -65,16 +66,19 @@ def build(
     carry: Sequence[jax.ShapeDtypeStruct],
     record: Sequence[jax.ShapeDtypeStruct],
     capacity: int,
+    chains: int,
     on_host: bool,
 ) -> Program:
     """Translate `step(*shared, *carry, index) -> [*carry, *record]`."""
     signature = Signature(_types(shared), _types(carry), _types(record), capacity)
     block = read(step, [*shared, *carry, jax.ShapeDtypeStruct((), np.int32)])
     translator = Translator(signature)
+    per_chain = range(1 + len(shared), 1 + len(shared) + len(carry))
     with scalar.new_graph():
-        loop, *stores = translator.kernel(block)
-        emitter = Emitter(vectors=on_host, invariant=schedule.reads(loop))
-        emitter.block([loop, *stores])
+        roots = translator.kernel(block)
+        emitter = Emitter(roots, vectors=on_host)
+        packed = packs.attempt(roots, per_chain, chains, emitter) if on_host else None
+    emitter, pack = packed or (emitter, None)
     results = [*signature.carry, *(((capacity, *shape), t) for shape, t in signature.record)]
     return Program(
         body="\n".join(emitter.lines),
@@ -83,7 +87,7 @@ def build(
                 Array(name, x.dtype, x.size or 0),
                 argument=x.attr[0],
                 order=x.attr[1],
-                per_chain=0 < x.attr[0] - len(shared) <= len(carry),
+                per_chain=x.attr[0] in per_chain,
             )
             for x, name in emitter.inputs.items()
         ],
@@ -96,5 +100,6 @@ def build(
         results=results,
         work=emitter.work,
         exchanges=emitter.exchanges,
+        pack=pack,
         largest_product=translator.largest_product,
     )

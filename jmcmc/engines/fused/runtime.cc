@@ -7,7 +7,7 @@
 #include "host.h"
 #include "xla/ffi/api/c_api.h"
 
-typedef void Kernel(char** buffers, const i64* rows, char* scratch);
+typedef void Kernel(char** buffers, const i64* rows, char* scratch, int chains);
 
 // Python's: waits for a kernel's compiler, and gives the kernel, or else null and a message.
 extern "C" { Kernel* (*wait_for)(u64 id, char* message, int capacity); }
@@ -16,10 +16,11 @@ namespace {
 
 struct Known { u64 id; Kernel* kernel; Known* next; } *known;
 
-// Each buffer has a row for each chain, or for each run of chains that share it.
+// Each buffer has a row for each chain, or for each run of chains that share it. A task is up to
+// `width` chains out of one run of `run`, which all share their data.
 struct Launch {
   Kernel* kernel;
-  i64 chains, batch, scratch_bytes, count, next, finished, holders;
+  i64 width, run, tasks, batch, scratch_bytes, count, next, finished, holders;
   char** buffers;
   i64* chains_a_row;
 };
@@ -30,15 +31,17 @@ void let_go(Launch* launch) {
   if (add(&launch->holders, -1) == 1) free(launch);
 }
 
-// Run chains until none is left. A thread that starts late finds none, and touches no buffer.
+// Do tasks until none is left. A thread that starts late finds none, and touches no buffer.
 void work(Launch* launch) {
   char* scratch = (char*)aligned_alloc(64, launch->scratch_bytes);
+  const i64 width = launch->width, run = launch->run, tasks_a_run = (run + width - 1) / width;
   i64 rows[launch->count], start;
-  while (scratch && (start = add(&launch->next, launch->batch)) < launch->chains) {
-    i64 end = start + launch->batch < launch->chains ? start + launch->batch : launch->chains;
-    for (i64 chain = start; chain < end; chain++) {
+  while (scratch && (start = add(&launch->next, launch->batch)) < launch->tasks) {
+    i64 end = start + launch->batch < launch->tasks ? start + launch->batch : launch->tasks;
+    for (i64 task = start; task < end; task++) {
+      i64 place = task % tasks_a_run * width, chain = task / tasks_a_run * run + place;
       for (i64 k = 0; k < launch->count; k++) rows[k] = chain / launch->chains_a_row[k];
-      launch->kernel(launch->buffers, rows, scratch);
+      launch->kernel(launch->buffers, rows, scratch, run - place < width ? run - place : width);
     }
     add(&launch->finished, end - start);
   }
@@ -81,32 +84,33 @@ extern "C" XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
     metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
     return nullptr;
   }
-  // Attributes come sorted by name: chains, kernel, scratch_bytes, threads.
+  // Attributes come sorted by name: chains, kernel, run, scratch_bytes, threads, width.
   auto attribute = [&](int k) { return *(i64*)((XLA_FFI_Scalar*)frame->attrs.attrs[k])->value; };
   char message[2048] = "the fused engine ran out of memory";
-  i64 chains = attribute(0), threads = attribute(3), count = frame->args.size + frame->rets.size;
+  i64 chains = attribute(0), run = attribute(2), threads = attribute(4), width = attribute(5);
+  i64 tasks = chains / run * ((run + width - 1) / width), count = frame->args.size + frame->rets.size;
   Kernel* kernel = find(attribute(1), message, sizeof message);
   Launch* launch = kernel ? (Launch*)malloc(sizeof(Launch) + 16 * count) : nullptr;
   if (!launch) return fail(frame, message);
   char** buffers = (char**)(launch + 1);
-  *launch = {kernel, chains, 1 + chains / (16 * threads), attribute(2), count, 0, 0, 1, buffers,
-             (i64*)(buffers + count)};
+  *launch = {kernel, width, run, tasks, 1 + tasks / (16 * threads), attribute(3), count, 0, 0, 1,
+             buffers, (i64*)(buffers + count)};
   for (i64 k = 0, inputs = frame->args.size; k < count; k++) {
     auto buffer = (XLA_FFI_Buffer*)(k < inputs ? frame->args.args[k] : frame->rets.rets[k - inputs]);
     buffers[k] = (char*)buffer->data;
     launch->chains_a_row[k] = chains / buffer->dims[0];
   }
-  for (i64 thread = 1; thread < threads; thread++) {
+  for (i64 thread = 1; thread < threads && thread < tasks; thread++) {
     XLA_FFI_ThreadPool_Schedule_Args args = {XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, nullptr,
                                              frame->ctx, help, launch};
     add(&launch->holders, 1);
     if (!succeeded(frame, frame->api->XLA_FFI_ThreadPool_Schedule(&args))) let_go(launch);
   }
   work(launch);
-  // Only if this thread got no memory are any chains left. Then nobody may start them.
-  i64 started = add(&launch->next, chains);
-  for (int tries = 0; add(&launch->finished, 0) < (started < chains ? started : chains); tries++)
+  // Only if this thread got no memory are any tasks left. Then nobody may start them.
+  i64 started = add(&launch->next, tasks);
+  for (int tries = 0; add(&launch->finished, 0) < (started < tasks ? started : tasks); tries++)
     tries < 4000 ? sched_yield() : usleep(100);
   let_go(launch);
-  return started < chains ? fail(frame, message) : nullptr;
+  return started < tasks ? fail(frame, message) : nullptr;
 }

@@ -1,0 +1,145 @@
+"""Write single nodes as C++ expressions, on scalars or on vectors of `W` elements."""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence, Set
+
+from jmcmc.engines.fused import scalar
+from jmcmc.engines.fused.arithmetic import COST, bits
+from jmcmc.engines.fused.scalar import Node
+
+_INFIX = {
+    **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "remainder": "%"},
+    **{"and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>"},
+    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
+}
+_BY_ELEMENT = ("exp2", "log2", "sin", "cos", "tan", "cbrt", "round", "pow", "atan2", "fmod")
+USUAL_TRIPS = 8  # a guess, for weighing a loop whose length is known only at run time
+
+
+def literal(node: Node) -> str:
+    value = node.attr
+    if node.dtype[0] != "f":
+        return (
+            str(value)
+            if node.dtype == "i32" and value >= 0
+            else f"{node.dtype}({value % 2**64}ull)"
+        )
+    if math.isfinite(value):
+        return f"{node.dtype}({value.hex()})"
+    return (
+        f"{node.dtype}({'NOT_A_NUMBER' if math.isnan(value) else '-' * (value < 0) + 'INFINITE'})"
+    )
+
+
+class Writer:
+    """The text so far, the names of the nodes in scope, and a count of the work."""
+
+    def __init__(self, varying: Set[Node]) -> None:
+        self.varying = varying  # nodes that are vectors even outside a parallel loop
+        self.lines: list[str] = []
+        self.count = 0
+        self.inputs: dict[Node, str] = {}
+        self.names: dict[Node, str] = {}
+        self.in_vectors: set[str] = set()
+        self.by_reciprocal: set[Node] = set()
+        self.parallel: Node | None = None  # the index of the parallel loop that is open
+        self.work: dict[int, float] = defaultdict(float)  # see `Program`
+        self.extent, self.weight = 1, 1 / USUAL_TRIPS
+
+    def line(self, text: str) -> None:
+        self.lines.append(text)
+
+    @contextlib.contextmanager
+    def scope(self, header: str, names: dict[Node, str], trips: float = 1) -> Iterator[None]:
+        outer = self.names, self.weight
+        self.names, self.weight = names, self.weight * trips
+        self.line(header + " {")
+        yield
+        self.line("}")
+        self.names, self.weight = outer
+
+    def declare(self, dtype: str, value: str, vector: bool = False) -> str:
+        self.count += 1
+        name = f"v{self.count}"
+        self.line(f"{self.type(dtype, vector)} {name} = {value};")
+        if vector:
+            self.in_vectors.add(name)
+        return name
+
+    def type(self, dtype: str, vector: bool) -> str:
+        return ("Mask" if dtype == "bool" else f"Vector<{dtype}, W>") if vector else dtype
+
+    def name(self, node: Node) -> str:
+        match node.op:
+            case "const":
+                return literal(node)
+            case "input":
+                return self.inputs.setdefault(node, f"in{len(self.inputs)}")
+            case "output":
+                return f"out{node.attr}"
+        return self.names[node]
+
+    def is_vector(self, node: Node) -> bool:
+        return node in self.varying or self.names.get(node) in self.in_vectors
+
+    def value(self, node: Node, vector: bool) -> str:
+        name = self.name(node)
+        if not vector or name in self.in_vectors:
+            return name
+        return f"splat<{self.type(node.dtype, True)}>({'-' * (node.dtype == 'bool')}{name})"
+
+    def expression(self, node: Node) -> str:
+        vector = any(map(self.is_vector, node.args))
+        self.work[self.extent] += self.weight * COST.get(node.op, 1)
+        if vector and node.op in _BY_ELEMENT:
+            self.work[self.extent] += self.weight * 4 * COST[node.op]
+        if node.op == "load":
+            array, where = node.args
+            text = f"{self.name(array)}[{self.name(where)}]"
+            if vector:
+                text = f"load<W>({self.name(array)}, {self.address(where)})"
+        elif node in self.by_reciprocal:
+            text = f"{self.name(node.args[0])} * (1 / {self.name(node.args[1])})"
+        elif node.op == "affine":
+            terms = zip(node.attr[0], node.args, strict=True)
+            text = " + ".join([*(f"{k} * {self.name(x)}" for k, x in terms), str(node.attr[1])])
+        else:
+            args = [self.value(arg, vector) for arg in node.args]
+            text = self.operation(node.op, node.dtype, args, vector)
+        return self.declare(node.dtype, text, vector)
+
+    def operation(self, op: str, dtype: str, args: Sequence[str], vector: bool) -> str:
+        type_ = self.type(dtype, vector)
+        if dtype[0] == "i" and not vector and op in ("add", "subtract", "multiply", "negate"):
+            args = [f"u{max(32, bits(dtype))}({arg})" for arg in args]  # These wrap around.
+        if op in _INFIX:
+            text = f"{args[0]} {_INFIX[op]} {args[1]}"
+            return f"convert<Mask>({text})" if vector and op in scalar.COMPARISONS else text
+        match op, vector:
+            case "bounded", _:
+                return args[0]
+            case "negate", _:
+                return f"-{args[0]}"
+            case "not", _:
+                return ("!" if dtype == "bool" and not vector else "~") + args[0]
+            case "select", False:
+                return "{} ? {} : {}".format(*args)
+            case "cast", _:
+                return f"convert<{type_}>({args[0]})" if vector else f"{dtype}({args[0]})"
+            case "bitcast", _:
+                return f"bitcast<{type_}>({args[0]})"
+        return f"m::{op}({', '.join(args)})"
+
+    def address(self, where: Node) -> str:
+        """Where a vector is: its first address if the rest follow it, else all its addresses."""
+        if not self.is_vector(where):
+            return self.name(where)
+        terms, offset = scalar.linear(where)
+        varying = [(factor, x) for factor, x in terms if self.is_vector(x)]
+        if varying != [(1, self.parallel)]:
+            self.work[self.extent] += self.weight * 8
+            return self.name(where)
+        others = [f"{factor} * {self.name(x)}" for factor, x in terms if x is not self.parallel]
+        return " + ".join(["first", *others, str(offset)])
