@@ -74,10 +74,19 @@ def solve_triangular(matrix: Array, right: Array, **options: Any) -> Array:
     return linalg.solve_triangular(matrix, right, check_finite=False, **options)
 
 
+def product(left: Array, right: Array) -> Array:
+    """`left @ right`, between triangular solves: NumPy's threads would compete with SciPy's."""
+    if namespace(left, right) is jnp:
+        return left @ right
+    from scipy.linalg import blas
+
+    return blas.dgemm(1.0, right.T, left.T).T
+
+
 def power_of_two(exponent: Array, dtype: Any) -> Array:
     """Exactly `2**exponent`; 0 below the range of `dtype`, and its largest power above."""
     xp, info = namespace(exponent), np.finfo(dtype)
-    biased = xp.clip(exponent + (info.maxexp - 1), 0, 2 * info.maxexp - 2)
+    biased = xp.minimum(xp.maximum(exponent + (info.maxexp - 1), 0), 2 * info.maxexp - 2)
     return (biased.astype(f"int{info.bits}") << info.nmant).view(dtype)
 
 
@@ -86,6 +95,11 @@ def exponent_of(values: Array) -> Array:
     info = np.finfo(values.dtype)
     biased = constant(values).view(f"int{info.bits}") >> info.nmant
     return biased.astype(np.int32) - (info.maxexp - 1)
+
+
+def largest(values: Array) -> Array:
+    """The maximum. The derivative of JAX's own miscounts ties that XLA rounds in two ways."""
+    return values.ravel()[values.argmax()]
 
 
 def share(part: Array, whole: Array) -> Array:

@@ -16,7 +16,7 @@ from jmcmc.core import random
 from jmcmc.core.pytree import Frozen, is_traced, static
 from jmcmc.core.seal import sealed
 from jmcmc.markov import alias, checks, constructions, dense, fitting, powers, simulation, structure
-from jmcmc.markov.arrays import DENSE_STATES, Array, is_sparse, namespace, normalize
+from jmcmc.markov.arrays import DENSE_STATES, Array, is_sparse, largest, namespace, normalize
 from jmcmc.markov.states import States
 
 Labels = Iterable[Any] | None
@@ -80,7 +80,8 @@ class MarkovChain(Frozen):
     def gibbs(table: ArrayLike, order: str = "systematic", labels: Labels = None) -> "MarkovChain":
         """The Gibbs sampler of a joint `table` of weights, with states in `table.ravel()`'s order.
 
-        A step redraws each axis in turn, or with `order="random"`, one axis chosen uniformly.
+        As in `jm.Gibbs`, a step redraws every axis: in turn, or with `order="random"` in a shuffled
+        order. With `order="single"` it redraws one axis, chosen uniformly.
         """
         return MarkovChain(constructions.gibbs(checks.as_weights(table, "table"), order), labels)
 
@@ -170,7 +171,8 @@ class MarkovChain(Frozen):
         else:
             law = normalize(self._per_state(checks.as_weights(weights, "weights"), "weights"))
         flows = self._working * law[:, None]
-        return self._result(abs(flows - flows.T).max())
+        imbalance = abs(flows - flows.T)
+        return self._result(imbalance.max() if is_sparse(imbalance) else largest(imbalance))
 
     def reversed(self) -> "MarkovChain":
         """The stationary chain, run backwards in time."""
@@ -180,6 +182,7 @@ class MarkovChain(Frozen):
                 "weight. Restrict it to its recurrent_classes()."
             )
         matrix = self._solver.reversal(self._working)
+        checks.solved(matrix.data if is_sparse(matrix) else matrix)
         return MarkovChain(self._like_stored(matrix), self._states.given)
 
     def spectral_gap(self) -> Array:
@@ -220,12 +223,10 @@ class MarkovChain(Frozen):
         the others. A single target gives a vector: the chance of ever reaching it.
         """
         if targets is None:
-            return self._result(self._solver.first_reached(self._working, self._class_columns()))
+            return self._result(self._first_reached(self._class_columns()))
         indices = self._indices(targets)
         self._check_table(indices.size)
-        chances = self._solver.first_reached(
-            self._working, np.arange(self.size)[:, None] == indices
-        )
+        chances = self._first_reached(np.arange(self.size)[:, None] == indices)
         return self._result(chances[:, 0] if self._states.is_one(targets) else chances, indices)
 
     def asymptotic_variance(self, values: ArrayLike | Callable[[Any], Any]) -> Array:
@@ -361,12 +362,15 @@ class MarkovChain(Frozen):
         return dense.stationary(self._stored) if is_traced(self._stored) else self._concrete_law
 
     def _average(self, laws: Array) -> Array:
-        if not is_sparse(self._working):
-            return dense.mix(laws, dense.long_run_average(self._working))
+        if is_traced(self._stored):
+            return dense.mix(laws, dense.long_run_average(self._stored))
         if self._structure.recurrent.sum() == 1:
-            return self._law()
-        absorbed = self._solver.first_reached(self._working, self._class_columns())
-        return laws @ absorbed @ self._class_laws()
+            return laws.sum(-1, keepdims=True) * self._law()
+        absorbed = dense.mix(laws, self._first_reached(self._class_columns()))
+        return dense.mix(absorbed, self._class_laws())
+
+    def _first_reached(self, targets: Array) -> Array:
+        return checks.solved(self._solver.first_reached(self._working, targets))
 
     def _after(self, steps: Any, start: Any, measure: Callable[[Array], Array]) -> Array:
         """`measure` of the law at each of `steps`."""

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.pytree import is_traced
-from jmcmc.markov.arrays import Array, is_sparse
+from jmcmc.markov.arrays import Array, is_sparse, namespace
 
 SUM_TOLERANCE = 1e-4
 
@@ -28,14 +27,10 @@ def as_floats(values: Any, name: str) -> Array:
 def as_weights(values: Any, name: str) -> Array:
     """`values` as finite, non-negative floats that are not all zero."""
     array = as_floats(values, name)
-    valid = (array >= 0) & (array < np.inf)
     if is_traced(array):
-        return array * jnp.where(valid.all() & (array > 0).any(), 1, jnp.nan)
-    if not valid.all():
-        place = np.argwhere(~valid)[0].tolist()
-        raise ValueError(
-            f"{name} must be finite and not negative, but {name}{place} is {array[*place]}."
-        )
+        valid = ((array >= 0) & (array < np.inf)).all() & array.any()
+        return array * jnp.where(valid, 1, jnp.nan)
+    _check_entries(array, name)
     if not array.any():
         raise ValueError(f"{name} must have a positive entry, but has none.")
     return array
@@ -48,16 +43,16 @@ def as_transition_matrix(matrix: Any, name: str) -> Any:
         return _as_sparse(matrix, name)
     array = as_floats(matrix, name)
     _check_square(array.shape, name)
-    array = as_weights(array, name)
-    if isinstance(array, jax.Array):
+    if is_traced(array):
         return as_laws(array, name)
+    _check_entries(array, name)
     array /= _row_sums(array, name)[:, None]
     return array
 
 
 def as_laws(weights: Array, name: str) -> Array:
     """Weights that nearly sum to 1 along the last axis, rescaled to do so."""
-    totals = weights.sum(-1, keepdims=True)
+    totals = namespace(weights).where(weights < 0, np.nan, weights).sum(-1, keepdims=True)
     close = (abs(totals - 1) <= SUM_TOLERANCE).all()
     if is_traced(weights):
         return weights / (totals * jnp.where(close, 1, jnp.nan))
@@ -105,14 +100,24 @@ def require_concrete(value: Any, what: str) -> None:
         raise TypeError(f"{what} cannot be traced. Call this outside jit, vmap and grad.")
 
 
-def solved(law: np.ndarray) -> np.ndarray:
-    """`law`, unless elimination found several classes where the matrix has one."""
-    if np.isnan(law).any():
+def solved(answer: Array) -> Array:
+    """An `answer` that is known to exist, unless underflow has made it NaN."""
+    if not is_traced(answer) and np.isnan(answer).any():
         raise ArithmeticError(
-            "Parts of this chain reach each other only with probabilities under 1e-308, so their "
-            "weights cannot be compared in float64. Solve each part as a chain of its own."
+            "Parts of this chain are linked only by probabilities under 1e-308, which float64 "
+            "cannot hold. Treat each part as a chain of its own."
         )
-    return law
+    return answer
+
+
+def _check_entries(array: np.ndarray, name: str) -> None:
+    if array.size and not 0 <= array.min() <= array.max() < np.inf:
+        place = np.argwhere(~((array >= 0) & (array < np.inf)))[0].tolist()
+        raise _bad_entry(name, place, array[*place])
+
+
+def _bad_entry(name: str, place: list[int], value: float) -> ValueError:
+    return ValueError(f"{name} must be finite and not negative, but {name}{place} is {value}.")
 
 
 def _check_square(shape: tuple[int, ...], name: str) -> None:
@@ -133,9 +138,7 @@ def _as_sparse(matrix: Any, name: str) -> Any:
     if invalid.size:
         first = invalid[0]
         place = [int(np.searchsorted(array.indptr, first, "right") - 1), int(array.indices[first])]
-        raise ValueError(
-            f"{name} must be finite and not negative, but {name}{place} is {array.data[first]}."
-        )
+        raise _bad_entry(name, place, array.data[first])
     array.data /= _row_sums(array, name).repeat(np.diff(array.indptr))
     return array
 

@@ -1,6 +1,8 @@
 """The exact transition matrices of samplers."""
 
 import functools
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ import numpy as np
 from jmcmc.markov.arrays import Array, constant, is_sparse, namespace, numeric, share
 
 MOST_GIBBS_STATES = 4096
-GIBBS_ORDERS = ("systematic", "random")
+_MOST_SHUFFLED_ENTRIES = 2**28
 
 
 def metropolis_hastings(weights: Array, proposal: Any) -> Any:
@@ -46,9 +48,9 @@ def _split(here: Array, there: Array, forward: Array, back: Array) -> tuple[Arra
 
 
 def gibbs(table: Array, order: str) -> Array:
-    """A sweep over the axes of `table` in turn, or an update of one axis chosen at random."""
-    if order not in GIBBS_ORDERS:
-        raise ValueError(f"order must be 'systematic' or 'random', but got {order!r}.")
+    """A sweep over the axes of `table`, in turn or shuffled; or an update of one at random."""
+    if order not in ("systematic", "random", "single"):
+        raise ValueError(f"order must be 'systematic', 'random' or 'single', but got {order!r}.")
     if not table.ndim or table.size > MOST_GIBBS_STATES:
         raise ValueError(
             f"table must have an axis for each variable and at most {MOST_GIBBS_STATES} entries, "
@@ -66,6 +68,24 @@ def gibbs(table: Array, order: str) -> Array:
     axes = range(table.ndim)
     if order == "systematic":
         laws = functools.reduce(update, axes, start)
-    else:
+    elif order == "single":
         laws = sum(update(start, axis) for axis in axes) / table.ndim
+    else:
+        laws = _in_every_order(update, [axis for axis in axes if table.shape[axis] > 1], start)
     return laws.reshape(table.size, table.size)
+
+
+def _in_every_order(update: Callable[[Array, int], Array], axes: list[int], start: Array) -> Array:
+    """The average over all orders of `axes`, built up through their subsets."""
+    if 2 ** len(axes) * start.size > _MOST_SHUFFLED_ENTRIES:
+        raise ValueError(
+            f"Averaging over every order of {len(axes)} axes is too much work for a table of "
+            f"{len(start)} entries. Use order='systematic' or order='single'."
+        )
+    laws: dict[frozenset[int], Array] = {frozenset(): start}
+    for count in range(1, len(axes) + 1):
+        laws = {
+            done: sum(update(laws[done - {last}], last) for last in done) / count
+            for done in map(frozenset, itertools.combinations(axes, count))
+        }
+    return laws[frozenset(axes)]

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.markov.arrays import Array, constant, loop, namespace, normalize, numeric
-from jmcmc.markov.elimination import Weights, factor, stationary_weights
+from jmcmc.markov.arrays import Array, constant, largest, loop, loop_while, namespace, normalize, numeric
+from jmcmc.markov.batches import with_shortcut
+from jmcmc.markov.elimination import Factors, Weights, factor, stationary_weights
 
 BALANCE_TOLERANCE = 1e-5  # relative, and loose enough for a matrix rounded to float32
 
@@ -20,42 +21,74 @@ def stationary(matrix: Array) -> Array:
 
 def _stationary(matrix: Array) -> Array:
     factors = factor(matrix)
-    unique = factors.roots.sum() == 1
+    unique = (factors.roots.sum() == 1) & (matrix[0, 0] >= 0)  # One state has no pivot to go NaN.
     return stationary_weights(factors).law() * namespace(matrix).where(unique, 1, np.nan)
 
 
 @jax.custom_jvp
 def _smooth_stationary(matrix: jax.Array) -> jax.Array:
-    return _stationary(matrix)
+    return with_shortcut(_stationary)(matrix)
 
 
 @_smooth_stationary.defjvp
 def _stationary_jvp(values: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
-    # With the root last no pivot vanishes, so the elimination is smooth even in zero entries.
-    root = jnp.argmax(factor(constant(values[0])).roots)
-    order = jnp.argsort(jnp.arange(len(values[0])) == root)
-    return jax.jvp(lambda p: _stationary(p[order][:, order])[jnp.argsort(order)], values, tangents)
+    def law(matrix: jax.Array) -> jax.Array:
+        factors, rank = _lightest_first(matrix)
+        weights = factors.visits(factors.roots.astype(matrix.dtype))
+        return normalize(weights)[rank] * jnp.where(factors.roots.sum() == 1, 1, np.nan)
+
+    return _smooth_stationary(*values), jax.jvp(law, values, tangents)[1]
+
+
+def _lightest_first(matrix: jax.Array) -> tuple[Factors, jax.Array]:
+    """Factors with the states in order of stationary weight, and each state's place in it.
+
+    In any other order, the derivative in a move that is now impossible can be lost to rounding.
+    """
+    weights = stationary_weights(factor(constant(matrix)))
+    order = jnp.argsort(weights.exponent + jnp.log2(weights.mantissa))
+    return factor(matrix[order][:, order]), jnp.argsort(order)
+
+
+def _reachable(matrix: Array, sources: Array) -> Array:
+    """Whether each state can be reached from each row's `sources`."""
+    xp = namespace(matrix)
+
+    def spread(state: tuple[Array, Array]) -> Array:
+        return xp.minimum(state[0] @ state[1], 1)
+
+    links = ((constant(matrix) > 0) | xp.eye(len(matrix), dtype=bool)).astype(matrix.dtype)
+    reached, _ = loop_while(
+        lambda state: (spread(state) > state[0]).any(),
+        lambda state: (spread(state), xp.minimum(state[1] @ state[1], 1)),
+        (sources.astype(matrix.dtype), links),
+    )
+    return reached > 0
 
 
 @numeric
-def long_run_average(matrix: Array) -> Array:
+def long_run_average(matrix: jax.Array) -> jax.Array:
     """The limit of (I + P + ... + P^t) / t: where each state is absorbed, times the law there."""
-    xp, factors = namespace(matrix), factor(matrix)
-    absorbed = factors.solve(xp.diag(factors.roots.astype(matrix.dtype)))
-    return absorbed @ stationary_weights(factors).law(among=absorbed.T > 0)
+    factors, rank = _lightest_first(matrix)
+    roots = jnp.diag(factors.roots.astype(matrix.dtype))
+    average = factors.solve(roots) @ normalize(factors.visits(roots).T)
+    # A root that can reach another is none: its pivot underflowed.
+    roots = factors.roots[rank]
+    sound = (_reachable(matrix, jnp.diag(roots)) & roots).sum() == roots.sum()
+    return average[rank][:, rank] * jnp.where(sound, 1, np.nan)
 
 
 @numeric
-def limit(matrix: Array) -> Array:
+def limit(matrix: jax.Array) -> jax.Array:
     """The limit of P^t, unless a recurrent class is periodic."""
-    xp, average = namespace(matrix), long_run_average(matrix)
+    average = long_run_average(matrix)
     # Without a period, everything reachable is reachable in exactly 2n² steps (Wielandt 1950).
     reached = loop(
         (2 * len(matrix) ** 2).bit_length(),
-        lambda _, links: xp.minimum(links @ links, 1),
+        lambda _, links: jnp.minimum(links @ links, 1),
         (matrix > 0).astype(matrix.dtype),
     )
-    return average * xp.where(((average > 0) & (reached == 0)).any(), np.nan, 1)
+    return average * jnp.where(((average > 0) & (reached == 0)).any(), np.nan, 1)
 
 
 @numeric
@@ -67,8 +100,11 @@ def mix(laws: Array, rows: Array) -> Array:
 @numeric
 def first_reached(matrix: Array, targets: Array) -> Array:
     """From each state, the chance of reaching each of the (state, set) `targets` first."""
-    factors = factor(namespace(matrix).where(targets.any(1, keepdims=True), 0, matrix))
-    return factors.solve(targets.astype(matrix.dtype))
+    xp, stopped = namespace(matrix), targets.any(1)
+    factors = factor(xp.where(stopped[:, None], 0, matrix))
+    # A root that can reach a target is no trap: its pivot underflowed.
+    lost = (_reachable(matrix, factors.roots & ~stopped) & stopped).any()
+    return factors.solve(targets.astype(matrix.dtype)) * xp.where(lost, np.nan, 1)
 
 
 @numeric
@@ -129,4 +165,4 @@ def spectral_gap(matrix: Array) -> Array:
     shifts = xp.linalg.eigvals(moves * scale - xp.diag(moves.sum(1)))
     gaps = -(2 * shifts.real + shifts.real**2 + shifts.imag**2) / (1 + abs(1 + shifts))
     others = xp.arange(size) != xp.argmin(abs(shifts))
-    return xp.maximum(xp.where(others, gaps, 1).min(), 0)
+    return xp.maximum(-largest(-xp.where(others, gaps, 1)), 0)

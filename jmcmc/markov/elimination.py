@@ -21,6 +21,7 @@ from jmcmc.markov.arrays import (
     normalize,
     numeric,
     power_of_two,
+    product,
     share,
     solve_triangular,
 )
@@ -40,6 +41,10 @@ class Factors(NamedTuple):
         """The x with x = right + Px, where nothing follows a root."""
         forward = solve_triangular(self.packed, right, lower=True)
         return solve_triangular(self.packed, forward, unit_diagonal=True)
+
+    def visits(self, roots: Array) -> Array:
+        """Stationary weights, for columns that hold the weight of each root and 0 elsewhere."""
+        return solve_triangular(self.packed, roots, lower=True, trans=1)
 
 
 class Weights(NamedTuple):
@@ -114,7 +119,7 @@ def _factor(xp: Any, rates: Array, slack: Array, block: int) -> Factors:
     exits = xp.column_stack([onward, slack[:half] + first.roots])
     exits = solve_triangular(first.packed, exits, lower=True)
     entries = solve_triangular(first.packed, rates[half:, :half].T, trans=1, unit_diagonal=True).T
-    detours = entries @ exits
+    detours = product(entries, exits)
     second = _factor(
         xp, rates[half:, half:] + detours[:, :-1], slack[half:] + detours[:, -1], block
     )

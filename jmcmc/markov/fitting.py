@@ -14,9 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmcmc.core.kernel import Kernel, kernel
+from jmcmc.core.state import State
 from jmcmc.markov import checks, structure
 from jmcmc.markov.arrays import Array, namespace, normalize
 from jmcmc.markov.states import States, plain
+from jmcmc.samplers.hmc import HMC
 
 MOST_STATES = 10_000
 _NEWTON_STEPS = 200
@@ -193,31 +196,20 @@ def _reversible_rows(key: jax.Array, counts: Array, mode: Array, whitening: Arra
 
 def _draw_change(key: jax.Array, counts: Array, shares: Array, whitening: Array) -> jax.Array:
     """Log rates less their mode: the end of a Hamiltonian chain on a nearly standard normal."""
-    size = len(counts)
-    longest = size**-0.25
-    leaps = round(2.5 / longest)
+    longest = len(counts) ** -0.25
 
-    @jax.value_and_grad
-    def energy(point: jax.Array) -> jax.Array:
-        return _cost(jnp.matmul(whitening, point, precision="highest"), counts, shares)
+    def change(point: jax.Array) -> jax.Array:
+        return jnp.matmul(whitening, point, precision="highest")
 
-    def transition(state: Any, key: jax.Array) -> tuple[Any, None]:
-        momentum_key, step_key, accept_key = jax.random.split(key, 3)
-        step = longest * jax.random.uniform(step_key, minval=0.1)
+    def hamiltonian(step_size: Any) -> Kernel:
+        sampler = HMC(step_size, steps=round(2.5 / longest))
+        return kernel(lambda point: -_cost(change(point), counts, shares), sampler)
 
-        def leapfrog(_: Any, moving: Any) -> Any:
-            (point, _, slope), momentum = moving
-            momentum -= step / 2 * slope
-            point += step * momentum
-            value, slope = energy(point)
-            return (point, value, slope), momentum - step / 2 * slope
+    def transition(state: State, keys: jax.Array) -> tuple[State, None]:
+        # Short steps now and then reach the steep side of a skewed posterior.
+        step_size = jax.random.uniform(keys[0], minval=longest / 10, maxval=longest)
+        return hamiltonian(step_size)(keys[1], state), None
 
-        momentum = jax.random.normal(momentum_key, (size,))
-        end, final = jax.lax.fori_loop(0, leaps, leapfrog, (state, momentum))
-        rise = end[1] - state[1] + (final**2 - momentum**2).sum() / 2
-        accept = jnp.isfinite(rise) & (rise < jax.random.exponential(accept_key))
-        return jax.tree.map(functools.partial(jnp.where, accept), end, state), None
-
-    mode = jnp.zeros(size)
-    state, _ = jax.lax.scan(transition, (mode, *energy(mode)), jax.random.split(key, _TRAJECTORIES))
-    return jnp.matmul(whitening, state[0], precision="highest")
+    start = hamiltonian(longest).init(jnp.zeros(len(counts)))
+    state, _ = jax.lax.scan(transition, start, jax.random.split(key, (_TRAJECTORIES, 2)))
+    return change(state.position)

@@ -1,75 +1,74 @@
 """Checked iterative solutions of the sparse systems that are too tangled to eliminate."""
 
+from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse import linalg
 
-RESIDUAL = 1e-12  # relative to the terms of the equations
-_AGREEMENT = 1e-7
-_STEPS, _ROUNDS = 40, 50
-_SLOW = 0.3  # Unaided rounds that cut the residual by less than this are given up.
-_SHIFT = 1e-13  # It makes a singular system factorable, and is too small to slow the iteration.
-_FACTOR_ENTRIES = 2 * 10**8
+from jmcmc.markov import multigrid
+
+RESIDUAL = 1e-12  # relative to the size of the solution
+_GOAL = 1e-15
+_AGREEMENT = 1e-6
+_ROUNDS, _PLAIN_STEPS, _MULTIGRID_STEPS = 100, 40, 10
+_SLOW = 0.1  # A round that leaves more of the residual than this calls for (new) multigrid.
+_STALLED = 8  # rounds in which the residual has not halved
 
 
-class System:
-    """(I - J) x = b, where J is a jump matrix or its transpose."""
+def solve(jumps: Any, right: np.ndarray) -> np.ndarray:
+    """The x with x = right + jumps @ x; for a `right` of zeros, the one that sums to 1.
 
-    def __init__(self, jumps: Any) -> None:
-        self._jumps = jumps.tocsr()
-        self._matrix = sparse.eye_array(jumps.shape[0], format="csr") - self._jumps
-        self._preconditioner: Any = None
-
-    def solve(self, right: np.ndarray) -> np.ndarray:
-        """The solution; for a `right` of zeros, the one that sums to 1.
-
-        A small residual proves little for a chain that nearly falls apart, whose parts keep
-        whatever weight they start with. So two different starts must also agree.
-        """
-        size = len(right)
-        ramp = np.linspace(0.5, 1.5, size) * np.random.default_rng(0).uniform(0.5, 1.5, size)
-        scale = abs(right).max() or 1 / size
-        first, second = (self._iterate(right, scale * start) for start in (np.ones(size), ramp))
+    A small residual proves little for a chain that nearly falls apart, whose parts keep whatever
+    weight they start with. So the solution is disturbed, and must be found again.
+    """
+    size = len(right)
+    matrix = (sparse.eye_array(size) - jumps).tocsr()
+    (first,) = deque(_improve(matrix, right, right if right.any() else np.ones(size)), maxlen=1)
+    noise = np.linspace(0, 1, size) * np.random.default_rng(0).random(size)
+    for second in _improve(matrix, right, first * (1 + noise)):
         error = abs(first - second).sum() / abs(first).sum()
-        if not error <= _AGREEMENT:
-            raise _failure(f"two solutions differ by {error:.1e}, as it is nearly reducible")
-        return first
+        if error <= _AGREEMENT:
+            return first
+    raise _failure(f"two solutions differ by {error:.1e}, as it is nearly reducible")
 
-    def _iterate(self, right: np.ndarray, solution: np.ndarray) -> np.ndarray:
-        history = [np.inf, np.inf]
-        for _ in range(_ROUNDS):
-            if not right.any():
-                solution = np.maximum(solution / solution.sum(), 0)
-            residual = right - self._matrix @ solution
-            error = abs(residual).sum() / (abs(solution).sum() + abs(right).sum())
-            if error <= RESIDUAL / 1000 or (error <= RESIDUAL and error > history[-1] / 2):
-                return solution
-            if self._preconditioner is None and not error < _SLOW**2 * history[-2]:
-                self._preconditioner = self._factor()
-            history.append(error)
+
+def _improve(matrix: Any, right: np.ndarray, solution: np.ndarray) -> Iterator[np.ndarray]:
+    """Better and better solutions, until the residual is as small as rounding allows."""
+    is_law = not right.any()
+    errors, cycle = [np.inf] * _STALLED, None
+    for rounds in range(_ROUNDS):
+        if is_law:
+            solution = abs(solution) / abs(solution).sum()
+        if rounds:  # A start is not yet evidence, however near it lies.
+            yield solution
+        residual = right - matrix @ solution
+        error = abs(residual).sum() / abs(solution).sum()
+        if rounds and (error <= _GOAL or RESIDUAL >= error > errors[-1] / 2):
+            return
+        if not error <= errors[-_STALLED] / 2:
+            break
+        if error > _SLOW * errors[-1] and (cycle is None or is_law):
+            # A law is smooth only relative to itself, so its groups follow the latest estimate.
+            shape = solution + 1e-30 * solution.max() if is_law else np.ones(len(right))
+            cycle = multigrid.preconditioner(matrix, shape)
+        errors.append(error)
+        if error:
             unit = abs(residual).max()
-            with np.errstate(all="ignore"):
-                step, _ = linalg.bicgstab(
-                    self._matrix, residual / unit, rtol=1e-6, maxiter=_STEPS, M=self._preconditioner
-                )
-            if np.isfinite(step).all():
-                solution = solution + unit * step
-        raise _failure(f"its residual stayed at {error:.1e}")
+            solution = solution + unit * _correction(matrix, residual / unit, cycle, _GOAL / error)
+    raise _failure(f"its residual stayed at {error:.1e}")
 
-    def _factor(self) -> Any:
-        """LU factors, complete if they fit in `_FACTOR_ENTRIES`."""
-        shifted = (1 + _SHIFT) * sparse.eye_array(self._jumps.shape[0]) - self._jumps
-        factors = linalg.spilu(
-            shifted.tocsc(),
-            drop_tol=0,
-            fill_factor=max(2, min(100, _FACTOR_ENTRIES / shifted.nnz)),
-            permc_spec="MMD_AT_PLUS_A",
-            diag_pivot_thresh=0,
-            options={"SymmetricMode": True},
-        )
-        return linalg.LinearOperator(shifted.shape, factors.solve, dtype=float)
+
+def _correction(matrix: Any, residual: np.ndarray, cycle: Any, enough: float) -> np.ndarray:
+    if cycle is not None:
+        return multigrid.least_residual(matrix, residual, cycle, _MULTIGRID_STEPS)
+    with np.errstate(all="ignore"):
+        step, _ = linalg.bicgstab(matrix, residual, rtol=max(1e-6, enough), maxiter=_PLAIN_STEPS)
+        # BiCGSTAB can break down. Dropping its step makes the round slow, which calls multigrid.
+        helps = np.linalg.norm(residual - matrix @ step) < np.linalg.norm(residual)
+    return step if helps else np.zeros_like(step)
 
 
 def _failure(reason: str) -> ArithmeticError:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.markov.arrays import Array, constant, loop, loop_while, namespace, normalize, numeric
+from jmcmc.markov.arrays import Array, constant, largest, loop, loop_while, namespace, normalize, numeric
 
 _MOST_DOUBLINGS = 120
 
@@ -53,7 +53,7 @@ def at_times(
 
 def total_variation(laws: Array, law: Array) -> Array:
     """The largest total variation distance from one of `laws` to `law`."""
-    return abs(laws - law).sum(-1).max() / 2
+    return largest(abs(laws - law).sum(-1)) / 2
 
 
 @numeric

@@ -14,7 +14,7 @@ from jmcmc.markov.arrays import DENSE_STATES
 
 _LEAST_PIVOT = 1e-280
 _LEAST_PROGRESS = 0.01
-_GROWTH, _SMALL = 1.5, 2**22  # A matrix may grow by this factor, or to this many entries.
+_GROWTH, _SMALL = 1.5, 2**20  # A matrix may grow by this factor, or to this many entries.
 
 
 class Level(NamedTuple):

@@ -40,7 +40,7 @@ def _irreducible_law(matrix: Any) -> np.ndarray:
     if len(pivots) <= DENSE_STATES:
         law = dense.stationary(rates.toarray())
     else:
-        law = iterative.System((rates / pivots[:, None]).T).solve(np.zeros(len(pivots))) / pivots
+        law = iterative.solve((rates / pivots[:, None]).T, np.zeros(len(pivots))) / pivots
     return reduction.restore_law(levels, law / law.sum())
 
 
@@ -81,8 +81,10 @@ def _solve(matrix: Any, going: np.ndarray, right: np.ndarray) -> np.ndarray:
             factors = factor(rates.toarray(), slack)
             return factors.solve(right) * (np.nan if factors.roots.any() else 1)
         pivots = (rates.sum(1) + slack)[:, None]
-        system = iterative.System(rates / pivots)
-        return np.column_stack([system.solve(b) if b.any() else b for b in (right / pivots).T])
+        jumps = rates / pivots
+        return np.column_stack(
+            [iterative.solve(jumps, b) if b.any() else b for b in (right / pivots).T]
+        )
 
     solution = np.zeros(right.shape)
     if going.any():

@@ -63,7 +63,8 @@ class States:
         held = self.array.astype(jax.dtypes.canonicalize_dtype(self.array.dtype))
         if held.dtype.kind == "f":
             return held if len(np.unique(held)) == self.size else None
-        return held if (held == self.array).all() else None
+        narrow = held.astype(np.int32) if held.dtype.kind == "i" else held
+        return next((x for x in (narrow, held) if (x == self.array).all()), None)
 
     def is_one(self, value: Any) -> bool:
         """Whether `value` names a single state, and not several or a law."""
@@ -93,7 +94,8 @@ class States:
             if is_traced(index):
                 raise TypeError(f"Under a trace, give the state {state!r} by its index.")
             return self.labels[int(index)]
-        return self.values(index)
+        value = self.values(index)
+        return value.astype(jnp.result_type(value, state))
 
     def preview(self) -> str:
         return ", ".join(map(repr, self.labels[:8])) + (", ..." if self.size > 8 else "")

@@ -46,10 +46,10 @@ def test_a_proposal_that_is_always_accepted_keeps_its_period():
 def test_gibbs_samples_its_table_and_is_reversible_only_in_random_order():
     table = np.random.default_rng(0).exponential(size=(2, 3, 2))
     table[1, :, 0] = 0
-    for order in ("systematic", "random"):
+    for order in ("systematic", "random", "single"):
         chain = MarkovChain.gibbs(table, order)
         np.testing.assert_allclose(chain.stationary(), table.ravel() / table.sum())
-        assert chain.is_reversible() == (order == "random")
+        assert chain.is_reversible() == (order != "systematic")
     first_row = MarkovChain.gibbs([[1, 2], [3, 4]]).matrix[0]
     np.testing.assert_allclose(
         first_row, [1 / 4 * 1 / 3, 1 / 4 * 2 / 3, 3 / 4 * 3 / 7, 3 / 4 * 4 / 7]
@@ -82,6 +82,7 @@ def test_gradients_in_the_weights_match_finite_differences(build):
         (lambda: MarkovChain.metropolis_hastings([1, 1, 1], np.eye(2)), "each of 2 states"),
         (lambda: MarkovChain.metropolis_hastings([1, 1], np.ones((2, 2))), "row of proposal"),
         (lambda: MarkovChain.gibbs(np.ones((2, 2)), "sweep"), "systematic"),
+        (lambda: MarkovChain.gibbs(np.ones((2,) * 10), "random"), "too much work"),
         (lambda: MarkovChain.gibbs(np.ones((100, 100))), "at most 4096"),
     ],
 )

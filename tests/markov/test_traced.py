@@ -44,6 +44,14 @@ def test_jit_and_vmap_match_concrete_chains_and_give_nan_for_their_errors():
                 np.testing.assert_allclose(got, expected, rtol=1e-4, atol=2e-6, err_msg=name)
 
 
+def test_a_large_batch_of_small_chains():
+    rng = np.random.default_rng(0)
+    matrices = rng.dirichlet(np.ones(4), size=(2500, 4))
+    matrices[-1] = chains.transient(rng, 4)  # It takes its block of the batch the careful way.
+    laws = np.asarray(jax.jit(jax.vmap(lambda matrix: MarkovChain(matrix).stationary()))(matrices))
+    np.testing.assert_allclose(laws, np.linalg.matrix_power(matrices, 2**20)[:, 0], 1e-5, 1e-12)
+
+
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("name", SMOOTH)
 def test_gradients_match_finite_differences(name):
@@ -74,6 +82,27 @@ def test_the_derivative_in_a_move_that_is_now_impossible():
 
     both = jax.jit(lambda rate: (jax.grad(last)(rate), jax.jacfwd(jax.grad(last))(rate)))
     np.testing.assert_allclose(both(0.0), [2, -8], rtol=1e-5)
+
+
+def test_every_derivative_of_a_queue_whose_law_spans_100_decades():
+    matrix = chains.walk([0.1] * 139, [0.6] * 139).toarray()
+    length, law = np.arange(140.0), 5 / 6 * 6.0 ** -np.arange(140)
+    # A move from i to j adds π_i (g_j - (Pg)_i) to the mean, where g solves Poisson's equation.
+    sums = np.linalg.solve(np.eye(140) - matrix + law, length - law @ length)
+    expected = law[:, None] * (sums - (matrix @ sums)[:, None])
+    found = jax.jit(jax.grad(lambda matrix: MarkovChain(matrix).stationary() @ length))(matrix)
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
+
+
+def test_an_escape_too_rare_for_the_floats_is_not_called_impossible():
+    def chance(matrix):
+        return MarkovChain(matrix).absorption_probabilities(0)
+
+    matrix = chains.walk([0.9] * 59, [1e-2] * 59).toarray()
+    np.testing.assert_allclose(chance(matrix), 1, rtol=1e-6)
+    assert np.isnan(jax.jit(chance)(matrix)).all()
+    with pytest.raises(ArithmeticError, match="under 1e-308"):
+        chance(chains.walk([0.9] * 59, [1e-9] * 59).toarray())
 
 
 def test_two_wells_across_a_barrier_beyond_the_range_of_float32():
