@@ -98,7 +98,7 @@ def _directions(
     x: jax.Array, g: jax.Array, count: jax.Array, previous: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The loosest and the stiffest few directions, and the scale of each."""
-    rank, dimension = previous.shape
+    dimension = previous.shape[1]
     noise = random.normal(jax.random.key(0), previous.shape, x.dtype) / dimension**0.5
 
     def sharpen(_: jax.Array, basis: jax.Array) -> jax.Array:

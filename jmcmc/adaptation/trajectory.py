@@ -14,10 +14,13 @@ from jmcmc.core.sampler import Window
 
 MAX_STEPS = 1024
 _POWER_ITERATIONS = 8
+# The width that noise alone gives a round target.
+_ROUND_ENOUGH = 1.15
+_JITTER = 0.35
 
 
-def quarter_period(white: jax.Array, widest: jax.Array, window: Window) -> jax.Array:
-    """From a window's centred draws in white coordinates, and the widest single coordinate.
+def width(white: jax.Array, widest: jax.Array, window: Window) -> jax.Array:
+    """The largest sd of a window's centred white draws, given that of any one coordinate.
 
     The widest direction is found in the first half of the window and measured in the second. On
     the same draws, noise alone would make it 1 + sqrt(d / n) wide.
@@ -32,7 +35,16 @@ def quarter_period(white: jax.Array, widest: jax.Array, window: Window) -> jax.A
     direction = jax.lax.fori_loop(0, _POWER_ITERATIONS, sharpen, white[0])
     measured = jnp.maximum(window.filled.sum() // 2, 1) * chains
     variance = (jnp.where(late, matmul(white, direction), 0) ** 2).sum() / measured
-    return math.pi / 2 * jnp.maximum(jnp.sqrt(variance), widest)
+    return jnp.maximum(jnp.sqrt(variance), widest)
+
+
+def length(width: jax.Array) -> jax.Array:
+    """A quarter period, and up to twice that where the metric could not make the target round.
+
+    Such a target is curved or heavy-tailed. Longer paths cost no more for each effective draw
+    there, and they reach its tails.
+    """
+    return math.pi / 2 * width * jnp.clip(1 + 2.5 * (width - _ROUND_ENOUGH), 1, 2)
 
 
 def step_limit(length: jax.Array, force: jax.Array, window: Window) -> jax.Array:
@@ -45,5 +57,6 @@ def step_limit(length: jax.Array, force: jax.Array, window: Window) -> jax.Array
 
 
 def jitter(count: jax.Array) -> jax.Array:
-    """A number in [0, 1) that all chains share at a step. Golden-ratio strides cover it evenly."""
-    return ((count * jnp.uint32(0x9E3779B9)) >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+    """A factor near 1 that all chains share at a step. Golden-ratio strides spread it evenly."""
+    turn = (count * jnp.uint32(0x9E3779B9)).astype(jnp.int32).astype(jnp.float32) * 2.0**-31
+    return 1 + _JITTER * turn

@@ -23,7 +23,11 @@ from jmcmc.samplers.unconstrained import Unconstrained, at, first_metric, here
 # An energy error this large means that the integrator has blown up.
 DIVERGENCE = 1000.0
 # Near a Gaussian, errors this large hardly ever happen. They show that curvature varies.
-_ROUGH_ERROR = 7.0
+ROUGH_ERROR = 5.0
+# Early in warm-up, chains run with about this much extra energy, to leave shallow modes.
+_EXTRA_ENERGY = 10.0
+_HOTTEST = 4.0
+_HOT_FROM, _HOT_UNTIL = 0.03, 0.3
 
 
 class Phase(NamedTuple):
@@ -56,7 +60,8 @@ class Hamiltonian(Unconstrained):
     goal: Any
     form: str | None = static()
     tuning: tuple[str, ...] = static(repr=False)
-    default_goal: ClassVar[float] = 0.8
+    default_goal: ClassVar[float] = 0.85
+    tolerated_roughness: ClassVar[float] = 0.004
 
     def __init__(
         self, step_size: Any = None, *, metric: Any = None, acceptance: Any = None
@@ -81,24 +86,24 @@ class Hamiltonian(Unconstrained):
         )
 
     def move(
-        self, key: jax.Array, target: Target, state: State, multiple: Any
+        self, key: jax.Array, target: Target, state: State, multiple: Any, heat: Any
     ) -> tuple[State, jax.Array]:
-        """A step with `multiple` times the step size, and the largest energy error met."""
+        """A step with `multiple` times the step size at temperature `heat`, and its worst error."""
         raise NotImplementedError
 
     def step(self, key: jax.Array, target: Target, state: State) -> State:
-        return self.move(key, target, state, 1.0)[0]
+        return self.move(key, target, state, 1.0, 1.0)[0]
 
     def init(self, target: Target, state: State) -> State:
         point, gradient = _differentiate(target, target.unconstrain(state.position), state.position)
         state = arrive(state, point._replace(position=state.position), gradient)
         return state.flagged(Fault.BAD_START.when(~jnp.isfinite(gradient).all()))
 
-    def launch(self, key: jax.Array, state: State) -> Phase:
+    def launch(self, key: jax.Array, state: State, heat: Any = 1.0) -> Phase:
         """The state with fresh momentum."""
         assert self.metric is not None
         gradient = _usable(state.cache[2])
-        momentum = random.normal(key, gradient.shape, gradient.dtype)
+        momentum = heat**0.5 * random.normal(key, gradient.shape, gradient.dtype)
         return Phase(here(state), gradient, self.metric.pull(gradient), momentum)
 
     def leapfrog(self, target: Target, phase: Phase, step: jax.Array) -> Phase:
@@ -158,12 +163,13 @@ class Hamiltonian(Unconstrained):
     ) -> tuple[State, Any]:
         if not self.tuning:
             return self.step(key, target, state), notes
-        state, error = self.move(key, target, state, notes.tuner.multiple)
+        heat = heat_of(window, len(notes.gradient))
+        state, error = self.move(key, target, state, notes.tuner.multiple, heat)
         tuner = notes.tuner
         if "step_size" in self.tuning:
             tuner = tuner.update(state.info.acceptance, self.goal)
         settled = window.start >= UNSETTLED
-        rough, seen = notes.rough + (settled & (error > _ROUGH_ERROR)), notes.seen + settled
+        rough, seen = notes.rough + (settled & (error > ROUGH_ERROR)), notes.seen + settled
         return state, Notes(here(state).coordinates, _usable(state.cache[2]), tuner, rough, seen)
 
     def pool(self, notes: Any, history: Any, window: Window) -> tuple[Self, Any]:
@@ -182,7 +188,7 @@ class Hamiltonian(Unconstrained):
             roughness = notes.rough.sum() / jnp.maximum(notes.seen.sum(), 1)
             # Each window that finds rough ground halves the rejections that are aimed for.
             careful = jnp.maximum(self.goal, jnp.minimum((1 + self.goal) / 2, 0.95))
-            goal = jnp.where(roughness > 0.004, careful, self.goal)
+            goal = jnp.where(roughness > self.tolerated_roughness, careful, self.goal)
             new = new.replace(step_size=step_size, goal=goal)
         return new.pool_length(estimate, notes, window), notes._replace(tuner=tuner)
 
@@ -192,6 +198,12 @@ class Hamiltonian(Unconstrained):
 
     def end_tuning(self) -> Self:
         return self.replace(tuning=())
+
+
+def heat_of(window: Window, dimension: int) -> jax.Array:
+    """The temperature. It scales the momentum alone, so the step size and metric still fit."""
+    hot = (window.start >= _HOT_FROM) & (window.end <= _HOT_UNTIL)
+    return jnp.where(hot, min(1 + 2 * _EXTRA_ENERGY / dimension, _HOTTEST), 1.0)
 
 
 def arrive(state: State, point: Point, gradient: jax.Array) -> State:

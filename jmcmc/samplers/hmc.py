@@ -1,6 +1,7 @@
 """Hamiltonian Monte Carlo (Duane, Kennedy, Pendleton and Roweth 1987; Neal 2011), and MALA."""
 
-from typing import Any, ClassVar, Self
+import functools
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +9,42 @@ import numpy as np
 
 from jmcmc.adaptation import fisher, trajectory
 from jmcmc.core.accept import accept_ratio
-from jmcmc.core.pytree import PyTree, is_traced
+from jmcmc.core.pytree import PyTree, is_traced, select
 from jmcmc.core.sampler import Window
 from jmcmc.core.state import Fault, State
 from jmcmc.core.target import Target, float_dtype
 from jmcmc.samplers import settings
-from jmcmc.samplers.hamiltonian import DIVERGENCE, Hamiltonian, Notes, Phase, arrive
+from jmcmc.samplers.hamiltonian import (
+    DIVERGENCE,
+    ROUGH_ERROR,
+    Hamiltonian,
+    Notes,
+    Phase,
+    arrive,
+    heat_of,
+)
+
+# A rough trajectory is retried with steps this many times halved, and again, up to `_FINEST` times.
+_HALVINGS = 2
+_FINEST = 2
+
+
+class Path(NamedTuple):
+    """Where a trajectory ended, its last and its largest energy error, and the steps it took."""
+
+    end: Phase
+    error: jax.Array
+    worst: jax.Array
+    steps: jax.Array
+
+
+class Search(NamedTuple):
+    """Levels of refinement go up to the one `found`, and then up again to check the way back."""
+
+    path: Path
+    level: jax.Array
+    found: jax.Array
+    reversible: Any
 
 
 class HMC(Hamiltonian):
@@ -23,7 +54,7 @@ class HMC(Hamiltonian):
 
     Args:
         step_size: of the leapfrog integrator.
-        steps: leapfrog steps in each trajectory. Given, there is no jitter.
+        steps: leapfrog steps in each trajectory. Given, there is no jitter and no retry.
         metric: the covariance to move with, as variances or a matrix, or the form to learn:
             `"diagonal"`, `"dense"` or `"low_rank"`. With a `step_size` it defaults to the identity.
         acceptance: what the step size is tuned for. Warm-up raises it where curvature varies.
@@ -31,6 +62,7 @@ class HMC(Hamiltonian):
 
     steps: Any
     length: Any
+    tolerated_roughness: ClassVar[float] = 0.03
 
     def __init__(
         self,
@@ -49,31 +81,76 @@ class HMC(Hamiltonian):
         """How many leapfrog steps to take at step `count`, and their size."""
         if self.steps is not None:
             return self.steps, self.step_size
-        length = self.length * (0.5 + trajectory.jitter(count))
+        length = self.length * trajectory.jitter(count)
         steps = jnp.clip(jnp.ceil(length / self.step_size), 1, 2 * trajectory.MAX_STEPS)
         return steps.astype(np.int32), jnp.minimum(length / steps, self.step_size)
 
+    def step(self, key: jax.Array, target: Target, state: State) -> State:
+        if self.steps is not None:
+            return super().step(key, target, state)
+        start = self.launch(key, state)
+        return _decide(key, state, *self._refined(target, start, *self.plan(state.count)))
+
     def move(
-        self, key: jax.Array, target: Target, state: State, multiple: Any
+        self, key: jax.Array, target: Target, state: State, multiple: Any, heat: Any
     ) -> tuple[State, jax.Array]:
         steps, size = self.plan(state.count)
-        start = self.launch(key, state)
+        start = self.launch(key, state, heat)
+        path = self._follow(target, start, steps, size * multiple, DIVERGENCE * heat)
+        path = path._replace(error=path.error / heat, worst=path.worst / heat)
+        return _decide(key, state, path, True), path.worst
 
-        def leap(_: Any, loop: tuple[Phase, jax.Array, jax.Array]) -> tuple[Any, ...]:
-            phase, worst, _ = loop
-            # After a blow-up, stand still: the user's density may be slow on wild values.
-            phase = self.leapfrog(target, phase, jnp.where(worst > DIVERGENCE, 0, size * multiple))
-            error = phase.energy_above(start)
+    def _follow(self, target: Target, start: Phase, steps: Any, size: Any, limit: Any) -> Path:
+        """Integrate, until the energy error passes `limit`."""
+
+        def leap(path: Path) -> Path:
+            end = self.leapfrog(target, path.end, size)
+            error = end.energy_above(start)
             # Where there is no density the path may pass, and only its end must be possible.
-            return phase, jnp.where((error > worst) & (error < np.inf), error, worst), error
+            worst = jnp.where((error > path.worst) & (error < np.inf), error, path.worst)
+            return Path(end, error, worst, path.steps + 1)
 
         zero = jnp.zeros_like(start.energy_above(start))
-        end, worst, error = jax.lax.fori_loop(0, steps, leap, (start, zero, zero))
-        divergent = worst > DIVERGENCE
-        proposal = arrive(state, end.point, end.gradient)
-        state = accept_ratio(key, state, proposal, jnp.where(divergent, -np.inf, -error))
-        state = state.replace(info=state.info.replace(steps=jnp.asarray(steps, np.int32)))
-        return state.flagged(Fault.DIVERGENT.when(divergent)), worst
+        path = Path(start, zero, zero, jnp.int32(0))
+        if isinstance(steps, int):
+            return functools.reduce(lambda path, _: leap(path), range(steps), path)
+        return jax.lax.while_loop(
+            lambda path: (path.steps < steps) & (path.worst <= limit), leap, path
+        )
+
+    def _refined(self, target: Target, start: Phase, steps: Any, size: Any) -> tuple[Path, Any]:
+        """Follow a trajectory with the longest of a few step sizes that keeps its energy.
+
+        So a chain does not stick where curvature is high. The move is reversible if the way back
+        would choose the same step size, which the second result says. This is delayed rejection
+        (Modi, Barnett and Carpenter 2023) with a retry that is certain.
+        """
+
+        def attempt(search: Search) -> Search:
+            returning = search.level < search.found
+            back = search.path.end._replace(momentum=-search.path.end.momentum)
+            parts = 1 << (_HALVINGS * search.level)
+            finest = search.level == _FINEST
+            limit = jnp.where(finest, DIVERGENCE, ROUGH_ERROR)
+            origin = select(returning, back, start)
+            path = self._follow(
+                target, origin, steps * parts, size / parts.astype(size.dtype), limit
+            )
+            smooth = finest | ((path.worst <= limit) & ~jnp.isnan(path.error))
+            settled = smooth & ~returning
+            smooth_back = finest | ~(path.worst - path.error > limit)
+            kept = select(settled, path, search.path)._replace(steps=search.path.steps + path.steps)
+            level = jnp.where(settled, 0, search.level + 1)
+            found = jnp.where(settled, search.level, search.found)
+            return Search(kept, level, found, jnp.where(smooth, settled & smooth_back, True))
+
+        zero = jnp.zeros_like(start.energy_above(start))
+        search = jax.lax.while_loop(
+            lambda search: search.reversible & (search.level != search.found),
+            attempt,
+            Search(Path(start, zero, zero, jnp.int32(0)), jnp.int32(0), jnp.int32(-1), True),
+        )
+        return search.path, search.reversible
 
     def unset(self) -> tuple[str, ...]:
         return super().unset() + (("steps",) if self.steps is None and self.length is None else ())
@@ -88,12 +165,22 @@ class HMC(Hamiltonian):
         if "steps" not in self.tuning:
             return self
         assert self.metric is not None
-        length = trajectory.quarter_period(estimate.white, estimate.widest, window)
+        width = trajectory.width(estimate.white, estimate.widest, window)
+        length = trajectory.length(width / jnp.sqrt(heat_of(window, notes.gradient.shape[1])))
         # The last window is the shortest of the late ones, so it only confirms the one before.
         length = jnp.where(window.end >= 1, jnp.maximum(length, self.length), length)
         force = jnp.sqrt((jax.vmap(self.metric.pull)(notes.gradient) ** 2).sum(1).mean())
         limit = trajectory.step_limit(length, force, window)
         return self.replace(length=jnp.minimum(length, limit * self.step_size).astype(length.dtype))
+
+
+def _decide(key: jax.Array, state: State, path: Path, reversible: Any) -> State:
+    divergent = path.worst > DIVERGENCE
+    proposal = arrive(state, path.end.point, path.end.gradient)
+    log_ratio = jnp.where(reversible & ~divergent, -path.error, -np.inf)
+    state = accept_ratio(key, state, proposal, log_ratio)
+    state = state.replace(info=state.info.replace(steps=path.steps))
+    return state.flagged(Fault.DIVERGENT.when(divergent))
 
 
 class MALA(HMC):
@@ -103,6 +190,7 @@ class MALA(HMC):
     """
 
     default_goal: ClassVar[float] = 0.574
+    tolerated_roughness: ClassVar[float] = 1.0
 
     def __init__(
         self, step_size: Any = None, *, metric: Any = None, acceptance: Any = None

@@ -56,9 +56,9 @@ class NUTS(Hamiltonian):
         vars(self).update(max_depth=settings.whole(max_depth, "max_depth", most=20))
 
     def move(
-        self, key: jax.Array, target: Target, state: State, multiple: Any
+        self, key: jax.Array, target: Target, state: State, multiple: Any, heat: Any
     ) -> tuple[State, jax.Array]:
-        start = self.launch(key, state)
+        start = self.launch(key, state, heat)
         forwards = random.bits(key)
 
         def double(loop: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -66,7 +66,7 @@ class NUTS(Hamiltonian):
             sign = jnp.where((forwards >> depth.astype(np.uint32)) & 1, 1, -1).astype(heading.dtype)
             tip, tail = select(sign == heading, (tree.tip, tail), (tail, tree.tip))
             step = sign * self.step_size * multiple
-            new = self._grow(key, target, start, tree._replace(tip=tip), depth, step)
+            new = self._grow(key, target, start, tree._replace(tip=tip), depth, step, heat)
             # Favouring the new half moves further than a uniform draw, and is as valid.
             margin = random.exponential(key, (), new.log_weight.dtype, depth)
             jump = ~new.stop & (new.log_weight - tree.log_weight + margin > 0)
@@ -94,7 +94,14 @@ class NUTS(Hamiltonian):
         return state.flagged(faults), tree.worst
 
     def _grow(
-        self, key: jax.Array, target: Target, start: Phase, tree: Tree, depth: jax.Array, step: Any
+        self,
+        key: jax.Array,
+        target: Target,
+        start: Phase,
+        tree: Tree,
+        depth: jax.Array,
+        step: Any,
+        heat: Any,
     ) -> Tree:
         """The next 2**depth points, or fewer if they diverge or any of their subtrees turns.
 
@@ -108,7 +115,7 @@ class NUTS(Hamiltonian):
             before = tree.tip
             phase = self.leapfrog(target, before.phase, step)
             tip = End(phase, before.travel + sign * (before.phase.momentum + phase.momentum) / 2)
-            error = phase.energy_above(start)
+            error = phase.energy_above(start) / heat
             faults = faults_of(-error)
             log_weight = jnp.where(faults == 0, -error, -np.inf)
             total = jnp.logaddexp(tree.log_weight, log_weight)
