@@ -18,11 +18,22 @@ from jmcmc.core.pytree import PyTree, is_float, is_traced
 
 def sealed(function: Callable[..., Any], *arguments: PyTree) -> Any:
     """`function(*arguments)`, whose derivative raises in reverse mode and is NaN in forward."""
-    if not is_traced(arguments):
-        return function(*arguments)
-    sources = [leaf for leaf in jax.tree.leaves(arguments) if is_traced(leaf) and _is_real(leaf)]
-    frozen = jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_traced(x) else x, arguments)
-    leaves, structure = jax.tree.flatten(function(*frozen))
+    return seal(function(*frozen(arguments)), arguments)
+
+
+def frozen(tree: PyTree) -> PyTree:
+    """`stop_gradient`, leaving alone what is not traced."""
+    if not is_traced(tree):
+        return tree
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_traced(x) else x, tree)
+
+
+def seal(results: PyTree, causes: PyTree) -> PyTree:
+    """`results`, which refuse any derivative that passes through `causes`."""
+    sources = [x for x in jax.tree.leaves(causes) if isinstance(x, jax.core.Tracer) and _is_real(x)]
+    if not sources:
+        return results
+    leaves, structure = jax.tree.flatten(results)
     reals = iter(_poison([leaf for leaf in leaves if _is_real(leaf)], sources))
     return structure.unflatten([next(reals) if _is_real(leaf) else leaf for leaf in leaves])
 

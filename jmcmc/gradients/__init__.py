@@ -1,0 +1,1 @@
+"""Averages over draws, and log Z, with right derivatives."""

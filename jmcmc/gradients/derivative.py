@@ -1,0 +1,55 @@
+"""A derivative with its own error bar."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jmcmc.core.callbacks import require_callable
+from jmcmc.core.pytree import PyTree
+from jmcmc.gradients.estimate import Estimate
+from jmcmc.gradients.jackknife import Jackknife
+
+# Reverse mode takes a pass for each group of draws, and there are about this many.
+_MOST_FORWARD = 32
+
+
+def derivative(
+    function: Callable[..., Estimate], *, jacobian: Callable[..., Any] | None = None
+) -> Callable[..., Estimate]:
+    """Like `jax.jacobian`, from a function that returns an `Estimate` to another that does.
+
+    The new `value` is the derivative in the first argument, and `stderr` is its standard error.
+    Apply it twice for second derivatives. For a gradient alone, `jax.grad` is cheaper.
+
+    Args:
+        function: `function(parameters, ...)`, which returns an `Estimate`.
+        jacobian: `jax.jacfwd` or `jax.jacrev`. Left out, it goes by the number of parameters.
+
+    >>> def spread(sd):
+    ...     return jm.expectation(jax.random.key(0), jnp.square, lambda x: -(x / sd) ** 2 / 2, 0.0)
+    >>> slope = derivative(spread)(1.5)
+    >>> bool(abs(slope.value - 3) < 4 * slope.stderr)
+    True
+    """
+    require_callable(function, "What jm.derivative differentiates")
+
+    @functools.wraps(function)
+    def differentiated(parameters: PyTree, *arguments: Any, **options: Any) -> Estimate:
+        def statistic(parameters: PyTree) -> tuple[PyTree, Estimate]:
+            estimate = function(parameters, *arguments, **options)
+            if not isinstance(estimate, Estimate):
+                raise TypeError(
+                    f"jm.derivative needs a function that returns an Estimate, but got a "
+                    f"{type(estimate).__name__}. For a function of its value, use estimate.map."
+                )
+            return (estimate.jackknife.whole, estimate.jackknife.shifts), estimate
+
+        few = sum(map(np.size, jax.tree.leaves(parameters))) <= _MOST_FORWARD
+        transform = jacobian or (jax.jacfwd if few else jax.jacrev)
+        (whole, shifts), estimate = transform(statistic, has_aux=True)(parameters)
+        return estimate.with_statistic(Jackknife(whole, shifts, estimate.jackknife.shares))
+
+    return differentiated
