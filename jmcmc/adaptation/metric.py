@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.pytree import Frozen, as_array, namespace
+from jmcmc.core.staging import full_precision
 
 FORMS = ("diagonal", "dense", "low_rank")
 # A dense metric is always worth its cost up to here, and never past `_DENSE_LIMIT`.
@@ -15,8 +16,7 @@ _DENSE_LIMIT = 1024
 
 
 def matmul(a: Any, b: Any) -> jax.Array:
-    """A product at full precision, which a GPU does not give by default."""
-    return jnp.matmul(a, b, precision="highest")
+    return jnp.matmul(a, b, precision=full_precision())
 
 
 class Metric(Frozen):

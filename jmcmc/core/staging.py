@@ -82,8 +82,7 @@ def stage(function: Callable[..., Any], *examples: PyTree) -> Staged:
         outputs.append(structure)
         return results
 
-    # A GPU's default, TF32, is too coarse for an acceptance ratio.
-    with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
+    with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or full_precision()):
         closed = jax.make_jaxpr(fresh)(*shapes)
     reader = _Reader()
     structure = reader.jaxpr(closed.jaxpr)
@@ -96,6 +95,14 @@ def stage(function: Callable[..., Any], *examples: PyTree) -> Staged:
     if program.closed is None:
         object.__setattr__(program, "closed", _open(closed, shapes))
     return Staged(tuple(map(_on_device, closed.consts)), program)
+
+
+def full_precision() -> str | None:
+    """The precision for matrix products. A GPU's default, TF32, is too coarse to accept moves by.
+
+    A CPU's default is exact, and asking for more only puts XLA on a slower path.
+    """
+    return None if jax.default_backend() == "cpu" else "highest"
 
 
 def digest(array: Any) -> Hashable:
