@@ -1,6 +1,6 @@
 """Markov chain Monte Carlo in JAX."""
 
-from jmcmc import diagnostics, testing
+from jmcmc import diagnostics, spins, testing
 from jmcmc.core.accept import accept
 from jmcmc.core.errors import SamplingError, SamplingWarning
 from jmcmc.core.kernel import Kernel, kernel
@@ -35,11 +35,13 @@ from jmcmc.samplers.nuts import NUTS
 from jmcmc.samplers.proposals import Independence, MetropolisHastings, RatioMetropolis
 from jmcmc.samplers.slice import Slice
 from jmcmc.samplers.tempered import Tempered
+from jmcmc.spins import Chromatic, SwendsenWang
 
 __all__ = [
     "HMC",
     "MALA",
     "NUTS",
+    "Chromatic",
     "Conditional",
     "Cycle",
     "EllipticalSlice",
@@ -60,6 +62,7 @@ __all__ = [
     "SamplingWarning",
     "Slice",
     "State",
+    "SwendsenWang",
     "Target",
     "Tempered",
     "accept",
@@ -77,6 +80,7 @@ __all__ = [
     "relative_log_normalizer",
     "sample",
     "simplex",
+    "spins",
     "static",
     "testing",
     "warmup",

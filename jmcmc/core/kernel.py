@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import random
+from jmcmc.core.model import declared_support
 from jmcmc.core.pytree import Frozen, PyTree, as_arrays, static
 from jmcmc.core.sampler import Sampler, blank_info, check_sampler
 from jmcmc.core.seal import sealed
@@ -90,6 +91,7 @@ def _has_user_class(node: Any) -> bool:
 def unbound(logdensity: Any, sampler: Sampler, support: PyTree, pathwise: bool = False) -> Kernel:
     """A kernel that has not met a position. Plain functions are wrapped to make it a pytree."""
     check_sampler(sampler)
+    support = declared_support(logdensity, support)
 
     def wrap(leaf: Any) -> Any:
         return jax.tree_util.Partial(leaf) if callable(leaf) else leaf

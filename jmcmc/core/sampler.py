@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
+from jmcmc.core.model import Coded
 from jmcmc.core.pytree import Frozen, PyTree
 from jmcmc.core.state import Info, State
 from jmcmc.core.target import Target
@@ -82,6 +83,15 @@ class Sampler(Frozen):
     def reads_target(self) -> bool:
         """Whether moves are decided by the log-density, and not by the user's own account of it."""
         return True
+
+    @property
+    def compares_densities(self) -> bool:
+        """Whether moves subtract values of the log-density, and so suffer its NaN and rounding."""
+        return self.reads_target
+
+    def coded(self, target: Target, position: PyTree) -> tuple[Coded, "Sampler"] | None:
+        """A model and a sampler that make the same moves faster, on a code for the position."""
+        return None
 
     def roams(self, target: Target, position: PyTree) -> PyTree:
         """For each leaf, whether this sampler treats its support as a continuum to move all over."""

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import support as supports
+from jmcmc.core.model import Model
 from jmcmc.core.pytree import Frozen, PyTree, is_float, leaf_names, select, static
 from jmcmc.core.staging import Staged, stage
 from jmcmc.core.support import Support
@@ -189,6 +190,8 @@ def as_float(leaf: Any) -> Any:
 
 def bind_target(logdensity: Any, support: PyTree, position: PyTree) -> Target:
     """Check a user's log-density and resolved support against a position, and stage it."""
+    if isinstance(logdensity, Model):
+        logdensity.check(position)
     unstaged = Target(None, support)
     for name, (leaf_support, leaf) in zip(
         leaf_names(position), unstaged.leaves(position), strict=True
@@ -196,6 +199,8 @@ def bind_target(logdensity: Any, support: PyTree, position: PyTree) -> Target:
         leaf_support.check(name, leaf)
     if logdensity is None:
         return unstaged
+    if isinstance(logdensity, Model):
+        return Target(logdensity, support, cost=logdensity.cost)
     if not callable(logdensity):
         raise TypeError(f"logdensity must be a function of the position, but got {logdensity!r}.")
     if not isinstance(logdensity, Staged):

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jmcmc.core.model import Model
 from jmcmc.core.pytree import PyTree, is_float, leaf_names
 from jmcmc.core.sampler import Sampler
 from jmcmc.core.staging import Program
@@ -40,6 +41,8 @@ def default_sampler(target: Target, position: PyTree) -> Sampler:
     """HMC where there is a gradient, exact draws on finite leaves, and Metropolis for the rest."""
     if target.logdensity is None:
         raise ValueError("With no logdensity, give a sampler that needs none: jm.Conditional, say.")
+    if isinstance(target.logdensity, Model):
+        return target.logdensity.sampler()
     slopes = _slopes(target.logdensity.program)
     kinds: dict[str, list[str]] = {}
     rough_dimension = 0

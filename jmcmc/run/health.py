@@ -103,7 +103,7 @@ def _faults(xp: Any, evidence: Evidence) -> Iterator[Check]:
 
 def _precision(xp: Any, evidence: Evidence) -> Iterator[Check]:
     kernel, logdensity = evidence.kernel, evidence.states.logdensity
-    if any(part.reads_target for _, part, _ in moves(kernel.sampler)):
+    if any(part.compares_densities for _, part, _ in moves(kernel.sampler)):
         size = abs(logdensity).min()
         coarse = xp.isfinite(size) & (size * np.finfo(logdensity.dtype).eps >= 0.5)
         yield _check("coarse density", INVALID, coarse, size=size)

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from jmcmc.core.kernel import Kernel
+from jmcmc.core.model import Model
 from jmcmc.core.pytree import PyTree
 from jmcmc.core.staging import Staged
 
@@ -25,6 +26,7 @@ def pieces_for(kernel: Kernel, example: PyTree, chains: int, steps: int, shown: 
     """How many pieces `steps` should take, judged from shapes so that no run needs timing."""
     parts = jax.tree.leaves(kernel, is_leaf=lambda part: isinstance(part, Staged))
     cost = sum(part.program.cost for part in parts if isinstance(part, Staged))
+    cost += kernel.target.cost * isinstance(kernel.target.logdensity, Model)
     cost += 10 * sum(leaf.size for leaf in jax.tree.leaves(example))
     parallel = 1 if jax.default_backend() == "cpu" else _ACCELERATOR_SPEEDUP
     evaluation = max(chains * cost // parallel, _STEP_OVERHEAD)

@@ -19,7 +19,7 @@ from jmcmc.core.seal import sealed
 from jmcmc.core.staging import Staged, stage
 from jmcmc.core.state import Fault, State
 from jmcmc.engines import Engine
-from jmcmc.run import draw, health, probes
+from jmcmc.run import coding, draw, health, probes
 from jmcmc.run import progress as progress_bar
 from jmcmc.run.result import Layout, Result
 from jmcmc.run.setup import Setup, Start, prepare
@@ -110,9 +110,11 @@ def run(
     draws, thin = settings.whole(draws, "draws"), settings.whole(thin, "thin")
     if setup.warmup + draws * thin >= 2**32 - 1:
         raise ValueError(f"A chain takes under 2**32 steps, but got {draws * thin}. Add chains.")
-    shape = setup.example
     if keep is not None:
         require_callable(keep, "keep")
+    setup, keep, decode = coding.encode(setup, keep)
+    shape = setup.example
+    if keep is not None:
         keep = stage(lambda x, keep=keep: as_arrays(keep(x), "What keep returns"), setup.example)
         shape = keep.shape()
         if not sum(leaf.size for leaf in jax.tree.leaves(shape)):
@@ -128,13 +130,13 @@ def run(
         progress = False
     result = sealed(functools.partial(_run, setup, plan, stepwise, progress), setup.start, keep)
     if is_traced(result.checks) or not result.failed(health.INVALID):
-        return result
+        return decode(result)
     if setup.engine == "auto" and any(
         c.topic == "MISTRANSLATED" and c.failed for c in result.checks
     ):
         result = run(setup._replace(engine="scan"), draws, thin, keep, store, progress)
-        return result.replace(engine=Engine("scan", "the fused engine disagreed with JAX"))
-    raise SamplingError(" ".join(result.sentences(health.INVALID)), result)
+        return decode(result).replace(engine=Engine("scan", "the fused engine disagreed with JAX"))
+    raise SamplingError(" ".join(result.sentences(health.INVALID)), decode(result))
 
 
 def _run(
@@ -153,7 +155,7 @@ def _run(
             warm.kernel, keep, start.key, warm.states, plan, setup.engine, report
         )
 
-    faults = warm.faults
+    faults = warm.faults | start.faults
     if engine == "fused" and drawn.states.logdensity is not None:
         again, _ = place(placing, drawn.states.position, start.count)
         faults = _with_mistranslation(faults, drawn.states.logdensity, again.states.logdensity)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jmcmc.core import random
 from jmcmc.core.kernel import Kernel, unbound
+from jmcmc.core.model import declared_support
 from jmcmc.core.pytree import PyTree, as_arrays, namespace
 from jmcmc.core.sampler import Sampler, check_sampler
 from jmcmc.core.staging import Staged, stage
@@ -31,6 +32,8 @@ class Start(NamedTuple):
     positions: PyTree
     count: Any
     memory: Any = None
+    # Each chain's `Fault` bits from before `positions` were made.
+    faults: Any = np.uint16(0)
 
 
 class Setup(NamedTuple):
@@ -66,6 +69,7 @@ def prepare(
         chains = settings.whole(chains, "chains", most=random.MAX_CHAINS)
     if sampler is not None:
         check_sampler(sampler)
+    support = declared_support(logdensity, support)
     earlier = getattr(init, "result", init)
     carries_on = isinstance(earlier, Result)
     count: Any = np.uint32(0)
@@ -78,7 +82,7 @@ def prepare(
     else:
         chains = chains or _DEFAULT_CHAINS
         positions = _fresh_chains(key, init, chains)
-    example = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape[1:]), positions)
+    example = example_of(positions)
     if not sum(leaf.size for leaf in jax.tree.leaves(example)):
         raise ValueError(f"init must hold at least one number, but got {init!r}.")
 
@@ -106,6 +110,11 @@ def prepare(
     return Setup(
         Start(kernel, key, positions, count, memory), example, chains, warmup, shared_start, engine
     )
+
+
+def example_of(positions: PyTree) -> PyTree:
+    """One chain's position as zeros, which take no memory."""
+    return jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape[1:]), positions)
 
 
 def _earlier_chains(earlier: Result, chains: int | None) -> tuple[int, PyTree, Any]:

@@ -39,7 +39,7 @@ class Tally(Frozen):
             return (np.zeros(len(states.count), dtype),) * count
 
         parts = [part for _, part, _ in moves(kernel.sampler)]
-        watched = any(part.reads_target for part in parts)
+        watched = any(part.compares_densities for part in parts)
         return cls(
             zeros(np.uint32, len(parts)),
             zeros(np.float32, len(parts)),

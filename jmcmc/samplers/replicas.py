@@ -1,5 +1,6 @@
 """The replicas on a ladder of tempered densities, and how they change places. Row 0 is cold."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import random
-from jmcmc.core.pytree import PyTree, take
+from jmcmc.core.pytree import Frozen, PyTree, static, take
 
 
 class Replicas(NamedTuple):
@@ -76,6 +77,18 @@ class Ladder(NamedTuple):
     record: Any
 
 
-def blend(beta: jax.Array, target: jax.Array, base: jax.Array) -> jax.Array:
+class Rung(Frozen):
+    """A rung's log-density, in parts that a sampler which knows the `cold` one can read."""
+
+    cold: Any
+    beta: jax.Array
+    base: Callable[[PyTree], jax.Array] = static()
+    has_reference: bool = static()
+
+    def __call__(self, position: PyTree) -> jax.Array:
+        return blend(self.beta, self.cold(position), self.base(position))
+
+
+def blend(beta: jax.Array, target: Any, base: jax.Array) -> jax.Array:
     """The log-density of a rung with beta above 0. The cold one's is exactly the target's."""
     return beta * target + (1 - beta) * jnp.where(beta < 1, base, 0)

@@ -1,5 +1,6 @@
 """Non-reversible parallel tempering (Syed, Bouchard-Côté, Deligiannidis and Doucet 2022)."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, Self
@@ -16,7 +17,7 @@ from jmcmc.core.state import Fault, Info, State
 from jmcmc.core.target import Target, float_dtype, scalar
 from jmcmc.samplers import settings
 from jmcmc.samplers.combinator import repeat
-from jmcmc.samplers.replicas import Ladder, Record, Replicas, blend
+from jmcmc.samplers.replicas import Ladder, Record, Replicas, Rung, blend
 
 MAX_RUNGS = 4096
 # A step repeats its scan until it has cost about this many scalar operations.
@@ -93,9 +94,8 @@ class Tempered(Sampler):
         """`function(sampler, target, state, *row)` for each rung that `sampler` moves."""
 
         def on_rung(sampler: Sampler, beta: jax.Array, replica: Replicas, *row: Any) -> Any:
-            rung = target.replace(
-                logdensity=lambda x: blend(beta, target(x), self._base(target, x))
-            )
+            base, has_reference = functools.partial(self._base, target), self.reference is not None
+            rung = target.replace(logdensity=Rung(target.logdensity, beta, base, has_reference))
             logdensity = blend(beta, replica.target, replica.base)
             inner = State(replica.positions, logdensity, state.count, blank_info(sampler))
             return function(sampler, rung, sampler.init(rung, inner), *row)
@@ -212,7 +212,7 @@ class Tempered(Sampler):
         bound = super().bind(target, position)
         sampler = self.sampler
         if not self.stacked:
-            sampler = sampler.bind(target.conditional(lambda x: x, target.support), position)
+            sampler = sampler.bind(target.replace(embed=lambda x: x), position)
         rungs = self.rungs or ladders.usual_rungs(*_sizes(target, position))
         cost = rungs * sampler.effort(target, position) * max(target.cost, 1)
         return bound.replace(

@@ -1,0 +1,53 @@
+"""Cluster updates (Swendsen and Wang 1987), in Wolff's (1989) form for any reflection."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmcmc.core import random
+from jmcmc.core.pytree import PyTree
+from jmcmc.core.target import Target
+from jmcmc.spins.components import components
+from jmcmc.spins.model import flip_chance
+from jmcmc.spins.networks import look_up
+from jmcmc.spins.sampler import SpinSampler
+
+
+class SwendsenWang(SpinSampler):
+    """Join satisfied neighbours at random, and flip whole clusters. Best near a critical point.
+
+    It is right for any couplings, fields and clamped sites, but frustration makes the clusters
+    too large to help. Potts clusters swap states in pairs, which are drawn afresh at each step.
+    """
+
+    def move(
+        self, key: jax.Array, model: Any, spins: jax.Array, reversibly: bool
+    ) -> tuple[jax.Array, Any]:
+        graph, flipped = model.graph, model.reflect(key, spins)
+        sites = jnp.arange(graph.sites, dtype=np.int32).reshape(graph.shape)
+        groups = zip(
+            *map(graph.ends, (sites, spins, flipped)), graph.grouped(model.coupling), strict=True
+        )
+        bonds = []
+        for stream, (ends, (own, other), (mirrored, _), coupling) in enumerate(groups, 1):
+            loss = model.alignment(own, other) - model.alignment(mirrored, other)
+            rise = model.beta * coupling * loss
+            holds = random.exponential(key, rise.shape, rise.dtype, stream) < rise
+            bonds.append((ends[0].ravel(), jnp.where(holds, ends[1], ends[0]).ravel()))
+        roots = components(graph.sites, *map(jnp.concatenate, zip(*bonds, strict=True)))
+
+        rise = model.beta * (model.field_gain(spins) - model.field_gain(flipped))
+        rise = jax.ops.segment_sum(model.unless_clamped(rise, np.inf).ravel(), roots, graph.sites)
+        flips = random.uniform(key, rise.shape, rise.dtype) < flip_chance("gibbs", rise)
+        return jnp.where(look_up(flips, roots).reshape(graph.shape), flipped, spins), 1.0
+
+    def effort(self, target: Target, position: PyTree) -> int:
+        return 20
+
+    def warmup_steps(self, target: Target, position: PyTree, chains: int) -> int:
+        return 200
+
+    def describe(self) -> str:
+        return "Swendsen-Wang"

@@ -1,0 +1,91 @@
+"""What a spin model needs of its graph."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jmcmc.core.pytree import Frozen, PyTree, is_traced, static
+
+# `total(f)` is each site's sum over its neighbours of coupling * f(neighbour's spin).
+Total = Callable[[Callable[[jax.Array], jax.Array]], jax.Array]
+# `update(key, spins, total, per_site)` gives new values for some sites that share no edge.
+Update = Callable[[jax.Array, jax.Array, Total, PyTree], jax.Array]
+# Sums over sites and edges are counted in 32 bits.
+MOST_EDGES = 2**31 - 1
+
+
+class Graph(Frozen):
+    """Sites, and the edges between them. Make one with `lattice` or `graph`.
+
+    Attributes:
+        shape: that of the spins.
+    """
+
+    shape: tuple[int, ...] = static()
+
+    @property
+    def sites(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def edge_count(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def edges(self) -> Any:
+        """Pairs of indices into the flattened spins, in the order that couplings are given."""
+        raise NotImplementedError
+
+    @property
+    def colouring(self) -> Any:
+        """A number for each site that differs across every edge."""
+        raise NotImplementedError
+
+    def ends(self, values: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
+        """`values` at the two ends of every edge, in a few groups of edges."""
+        raise NotImplementedError
+
+    def grouped(self, coupling: Any) -> list[Any]:
+        """One number, or one for each edge, arranged as `ends` is."""
+        raise NotImplementedError
+
+    def couplings(self, coupling: Any) -> Any:
+        """What the user gave, as one number or a vector with one for each edge."""
+        if coupling.shape not in ((), (self.edge_count,)):
+            raise ValueError(
+                f"coupling must be one number, or one for each of the {self.edge_count} edges in "
+                f"the order of graph.edges, but got shape {coupling.shape}."
+            )
+        return coupling
+
+    def sweep(
+        self,
+        key: jax.Array,
+        update: Update,
+        spins: jax.Array,
+        coupling: Any,
+        per_site: PyTree,
+        backwards: bool,
+    ) -> jax.Array:
+        """Update every site once. The last axes of `per_site`'s leaves broadcast to the spins."""
+        raise NotImplementedError
+
+
+def on_device(tree: PyTree) -> PyTree:
+    """Copies that are arguments of compiled programs, not constants, yet stay readable."""
+    with jax.ensure_compile_time_eval():
+        return jax.tree.map(
+            lambda x: x if isinstance(x, jax.Array) else jax.device_put(np.array(x)), tree
+        )
+
+
+def whole_numbers(values: Any, what: str) -> np.ndarray:
+    if is_traced(values):
+        raise TypeError(f"{what} must be known before tracing. Build the graph outside jit.")
+    array = np.asarray(values)
+    if array.size and array.dtype.kind not in "biu":
+        raise TypeError(f"{what} must hold whole numbers, but got {array.dtype}.")
+    return array.astype(np.int64)
