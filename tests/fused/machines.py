@@ -17,6 +17,8 @@ from jmcmc.engines.fused.host import Host, compile_library
 class Emulated(Cuda):
     """Runs the CUDA source itself on the host, with cooperating lanes."""
 
+    platform = "cpu"
+
     def prepare(self, program, chains):
         return "emulated"
 
@@ -62,6 +64,7 @@ def fuse(name, job):
     """Trace `job` for this machine. The host packs chains into vectors only if it is `packed`."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(packs, "GAIN", 1e-9 if name == "packed" else 1e9)
+        patch.setattr(packs, "FEWEST_CHAINS", 1)
         carry, records, how = fused.run(job, machine(name)[0])
     assert ("to a vector" in how) == (name == "packed")
     return carry, records

@@ -11,7 +11,7 @@ from jmcmc import engines
 from jmcmc.engines import fused
 from jmcmc.engines.fused.cuda import Cuda
 from tests.fused import test_jobs
-from tests.fused.machines import machine, one_step
+from tests.fused.machines import assert_same, machine, one_step, run_scan
 from tests.fused.operations import FAMILIES, arguments
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
@@ -69,6 +69,12 @@ def test_lanes_follow_the_shapes(rows, chains, blocks, threads):
 def test_what_is_left_to_xla(job, reason):
     with pytest.raises(fused.Unprofitable, match=reason):
         lower(job, only_if_faster=True)
+
+
+def test_a_call_that_lands_on_the_cpu_runs_there():
+    job = test_jobs.job()
+    run = jax.jit(lambda shared: fused.run(job._replace(shared=shared), Cuda("9.0", 132))[:2])
+    assert_same(run(jax.device_put(job.shared, jax.devices("cpu")[0])), run_scan(job))
 
 
 @pytest.mark.gpu

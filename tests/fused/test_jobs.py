@@ -117,7 +117,8 @@ def test_a_job_with_stopped_gradients_runs_inside_grad():
         adding = Job(lambda t, x, _: (x + t, x), jax.lax.stop_gradient(theta), jnp.zeros(2), 3, 3)
         return theta * jax.jit(lambda: engines.run(adding, "fused")[0].sum())()
 
-    assert jax.grad(loss)(2.0) == 12
+    with jax.checking_leaks():
+        assert jax.grad(loss)(2.0) == 12
 
 
 def test_a_long_sum_keeps_its_accuracy():
@@ -178,6 +179,13 @@ def test_auto_leaves_large_matrix_products_to_xla():
     assert chosen(product, chains=256, size=4) == "fused"
     assert "matrix products" in chosen(product, chains=256, size=1000).reason
     assert chosen(product, "fused", chains=256, size=1000) == "fused"
+
+
+def test_many_chains_of_a_small_model_share_vectors():
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert "16 chains to a vector" in chosen(jnp.square, chains=64, size=1).reason
+        assert "vector" not in chosen(jnp.square, chains=4, size=1).reason
+        assert "vector" not in chosen(jnp.sum, chains=64, size=1000).reason
 
 
 def test_an_unknown_engine_is_refused():

@@ -7,15 +7,14 @@ emit.py         C++
 host.py, cuda.py    compile and launch
 """
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jmcmc.engines.fused import program
-from jmcmc.engines.fused.cuda import Cuda
-from jmcmc.engines.fused.host import Host
-from jmcmc.engines.fused.launch import Machine, chains_p
+from jmcmc.engines.fused.launch import Machine, chains_p, machine_of
 from jmcmc.engines.fused.scalar import Unsupported
 from jmcmc.engines.job import Job
 
@@ -30,12 +29,7 @@ class Unprofitable(Exception):
 def default_machine() -> Machine:
     """The machine of JAX's default device."""
     device = jax.default_device.value or jax.default_backend()
-    device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
-    if device.platform == "cpu":
-        return Host()
-    if "cuda" in device.client.platform_version.lower():
-        return Cuda(device.compute_capability, device.core_count)
-    raise Unsupported(f"a {device.device_kind}")
+    return machine_of(device)
 
 
 def run(job: Job, machine: Machine, only_if_faster: bool = False) -> tuple[Any, Any, str]:
@@ -50,15 +44,18 @@ def run(job: Job, machine: Machine, only_if_faster: bool = False) -> tuple[Any, 
     if _describe(last) != _describe(one_chain):
         raise TypeError(f"A step must keep its carry's types, but turned {one_chain} into {last}.")
     shared = [*traced.consts, *map(jnp.asarray, jax.tree.leaves(job.shared))]
-    before = [*shared, *jax.tree.leaves(one_chain), jnp.int32(0)]
+    jaxpr, before = traced.jaxpr, [x.aval for x in (*traced.jaxpr.constvars, *traced.jaxpr.invars)]
+    hoisted = len(traced.consts)
 
     def step(*arrays: jax.Array) -> list[jax.Array]:
         args = list(map(_from_bits, arrays, before))
-        consts, rest = args[: len(traced.consts)], args[len(traced.consts) :]
-        return list(map(_to_bits, jax.core.eval_jaxpr(traced.jaxpr, consts, *rest)))
+        return list(map(_to_bits, jax.core.eval_jaxpr(jaxpr, args[:hoisted], *args[hoisted:])))
 
     types = [_bit_types(x) for x in (shared, one_chain, record)]
-    built = program.build(step, types[0], types[1], types[2], job.capacity, chains, machine.on_host)
+    build = functools.partial(
+        program.build, step, types[0], types[1], types[2], job.capacity, chains
+    )
+    built = build(machine.on_host)
     if only_if_faster and built.body.count("\n") > _MOST_LINES:
         raise Unprofitable("the program is too long to compile as one kernel")
     if only_if_faster and (objection := machine.objection(built, chains)):
@@ -66,7 +63,7 @@ def run(job: Job, machine: Machine, only_if_faster: bool = False) -> tuple[Any, 
     how = machine.prepare(built, chains)
     rows = [_to_bits(x)[None] for x in (jnp.int32(job.count), *shared)]
     results = chains_p.bind(
-        *rows, *map(_to_bits, carry), program=built, machine=machine, chains=chains
+        *rows, *map(_to_bits, carry), program=built, build=build, machine=machine, chains=chains
     )
     leaves, tree = jax.tree.flatten((last, record))
     last, records = jax.tree.unflatten(tree, map(_from_bits, results, leaves))

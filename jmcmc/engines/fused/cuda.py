@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -76,7 +76,8 @@ class Cuda:
     capability: str
     cores: int  # streaming multiprocessors
     fixed_lanes: int | None = None
-    on_host = False
+    platform: ClassVar[str] = "cuda"
+    on_host: ClassVar[bool] = False
 
     def cycles(self, program: Program, chains: int, lanes: int) -> float:
         """A rough time for one step of all chains."""
@@ -92,7 +93,7 @@ class Cuda:
 
     def objection(self, program: Program, chains: int) -> str | None:
         """Why XLA would do better, if it would."""
-        if program.largest_product > 2**17:
+        if program.largest_product * max(chains, 1024) > 2**26:
             return "XLA is faster at large matrix products"
         if program.work[1] > _FEW_SERIAL_INSTRUCTIONS:  # XLA would launch kernels for each turn.
             return None

@@ -155,11 +155,10 @@ VECTOR scale(V x, V n) {
   return x * (V)((half + BIAS<T>) << FRACTION_BITS<T>) * (V)((power - half + BIAS<T>) << FRACTION_BITS<T>);
 }
 
-// Split exp(x) into (1 + result) 2^n.
+template <class T> constexpr T EXP_LIMIT = SINGLE ? 110 : 750;
+
+// Split exp(x) into (1 + result) 2^n, if |x| is within the limit.
 VECTOR split_exp(V x, V& n) {
-  constexpr T limit = SINGLE ? 110 : 750;
-  x = x > limit ? splat<V>(limit) : x;
-  x = x < -limit ? splat<V>(-limit) : x;
   n = x * T(1.44269504088896340736) + ROUNDER<T> - ROUNDER<T>;
   V r = x - n * LOG2_HIGH<T> - n * LOG2_LOW<T>, square = r * r;
   V series = r * T(1. / 5040) + T(1. / 720);  // Taylor's, as |r| < 0.35
@@ -173,12 +172,12 @@ VECTOR split_exp(V x, V& n) {
 
 VECTOR exp(V x) {
   V n, rest = split_exp(x, n);
-  return scale(1 + rest, n);
+  return abs(x) > EXP_LIMIT<T> ? (x > 0 ? splat<V>(INFINITE) : V{}) : scale(1 + rest, n);
 }
 
 VECTOR expm1(V x) {
   V n, rest = split_exp(x, n), power = scale(splat<V>(1), n);
-  return x > 40 ? scale(1 + rest, n) : x == 0 ? x : rest * power + (power - 1);
+  return abs(x) > 40 ? exp(x) - 1 : x == 0 ? x : rest * power + (power - 1);
 }
 
 VECTOR tanh(V x) {

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import ClassVar
 
 import jax
 import numpy as np
@@ -108,14 +109,15 @@ def source(program: Program) -> tuple[str, int]:
 
 
 class Host:
-    on_host = True
+    platform: ClassVar[str] = "cpu"
+    on_host: ClassVar[bool] = True
 
     def __init__(self) -> None:
         _runtime()
 
     def objection(self, program: Program, chains: int) -> str | None:
         """Why XLA would do better, if it would."""
-        if program.largest_product * min(chains, 64) > 2**24:
+        if program.largest_product * min(chains, 64) > 3_000_000:
             return "XLA is faster at large matrix products"
         return None
 

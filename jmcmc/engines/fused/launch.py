@@ -1,7 +1,7 @@
 """The JAX primitive that runs a program. Under `vmap` it stays one launch, with more chains."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,15 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from jmcmc.engines.fused.cuda import Cuda
+from jmcmc.engines.fused.host import Host
 from jmcmc.engines.fused.program import Program
-from jmcmc.engines.fused.scalar import DTYPES
+from jmcmc.engines.fused.scalar import DTYPES, Unsupported
 
 
 class Machine(Protocol):
-    on_host: bool
+    platform: ClassVar[str]  # XLA's
+    on_host: ClassVar[bool]  # whether it takes code for the host, or for CUDA
 
     def objection(self, program: Program, chains: int) -> str | None:
         """Why XLA would do better, if it would."""
@@ -26,6 +29,16 @@ class Machine(Protocol):
         self, program: Program, inputs: Sequence[jax.Array], chains: int
     ) -> Sequence[jax.Array]:
         """Run on `inputs` of shape (rows, size). Gives the outputs not empty, as (chains, size)."""
+
+
+def machine_of(device: Any) -> Machine:
+    """The machine of a device, or of the first device of a platform."""
+    device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
+    if device.platform == "cpu":
+        return Host()
+    if "cuda" in device.client.platform_version.lower():
+        return Cuda(device.compute_capability, device.core_count)
+    raise Unsupported(f"a {device.device_kind}")
 
 
 # Every argument has a leading axis of rows. Each row serves an equal run of consecutive chains.
@@ -51,7 +64,23 @@ def _launch(*args: jax.Array, program: Program, machine: Machine, chains: int) -
     ]
 
 
-def _shapes(*args: Any, program: Program, machine: Machine, chains: int) -> list[Any]:
+def _lower(
+    context: Any,
+    *args: Any,
+    program: Program,
+    build: Callable[[bool], Program],
+    machine: Machine,
+    chains: int,
+) -> Any:
+    platform = context.module_context.platforms[0]
+    if platform != machine.platform:  # Arguments committed to another device took the call there.
+        machine = machine_of(platform)
+        program = build(machine.on_host)
+        machine.prepare(program, chains)
+    return mlir.lower_fun(_launch)(context, *args, program=program, machine=machine, chains=chains)
+
+
+def _shapes(*args: Any, program: Program, chains: int, **_: Any) -> list[Any]:
     return [args[0].update(shape=(chains, *shape), dtype=DTYPES[t]) for shape, t in program.results]
 
 
@@ -70,7 +99,7 @@ def _batch(
     return [x.reshape(size, chains, *x.shape[1:]) for x in results], [0] * len(results)
 
 
-chains_p.def_impl(_launch)
+chains_p.def_impl(lambda *args, build, **params: _launch(*args, **params))
 chains_p.def_abstract_eval(_shapes)
-mlir.register_lowering(chains_p, mlir.lower_fun(_launch))
+mlir.register_lowering(chains_p, _lower)
 batching.primitive_batchers[chains_p] = _batch

@@ -17,8 +17,9 @@ __attribute__((noinline)) static Vector<T, W> load(Rows<T, size> array, I where)
   EACH(V, array.of(k, at(where, k)));
 }
 template <int, class T, i64 size, class I>
-static void store(Rows<T, size> array, I where, Vector<T, W> x) {
-  for (int k = 0; k < W && k < array.count; k++) array.start[k * size + at(where, k)] = x[k];
+FUNCTION void store(Rows<T, size> array, I where, Vector<T, W> x) {
+#pragma GCC unroll 4
+  for (int k = W - 1; k >= 0; k--) array.of(k, at(where, k)) = x[k];
 }
 
 // Scratch arrays have the chains side by side.

@@ -8,7 +8,8 @@ from jmcmc.engines.fused.arithmetic import bits
 from jmcmc.engines.fused.emit import LONGEST_SUM, Emitter, tabulated
 from jmcmc.engines.fused.scalar import Node
 
-GAIN = 2  # Packs leave cores idle when chains are few, so a core must do this much more.
+# Packs can leave cores idle, so there must be several, and each core must get twice as much done.
+FEWEST_CHAINS, GAIN = 16, 2
 _VECTOR_BITS = 512
 _CACHED_ELEMENTS = 2**17
 
@@ -28,9 +29,10 @@ def attempt(
     """
     width = min(16, max(4, 2 ** (chains.bit_length() - 3)))
     alone = sum(work * -(-extent // 16) for extent, work in single.work.items())
-    affordable = (alone + 8 * single.exchanges) * min(width, chains) / GAIN
+    affordable = (alone + 8 * single.exchanges) * width / GAIN
     if (
-        sum(work * extent for extent, work in single.work.items()) > affordable
+        chains < FEWEST_CHAINS
+        or sum(work * extent for extent, work in single.work.items()) > affordable
         or max(single.work) > LONGEST_SUM
         or width * sum(x.size or 0 for x in single.arrays.values()) > _CACHED_ELEMENTS
     ):

@@ -48,7 +48,7 @@ class Program:
     results: list[Type]
     work: dict[int, float]  # instructions a step, by the extent of the parallel loop they are in
     exchanges: float  # sums across lanes, a step
-    largest_product: int
+    largest_product: int  # multiplications in one operation on a matrix with two long axes
     pack: packs.Pack | None
 
 

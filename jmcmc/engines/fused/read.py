@@ -44,7 +44,8 @@ def read(function: Callable[..., Any], args: Sequence[jax.ShapeDtypeStruct]) -> 
         # A platform that JAX does not know gets the plain rules, with no vendor's library.
         module = traced.lower(lowering_platforms=("jmcmc",)).compiler_ir("stablehlo")
     except (NotImplementedError, ValueError) as error:
-        raise Unsupported(f"a callback or a platform's own operation ({error})") from error
+        primitive = re.search(r"primitive '(\w+)'", str(error))
+        raise Unsupported(primitive[1] if primitive else f"a callback ({error})") from error
     with module.context:
         _register_passes()
         expand = "builtin.module(func.func(chlo-legalize-to-stablehlo))"

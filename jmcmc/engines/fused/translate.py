@@ -12,6 +12,7 @@ from jmcmc.engines.fused.read import Block, Op
 from jmcmc.engines.fused.scalar import Index, Node, Unsupported, apply, const, make
 from jmcmc.engines.fused.tensor import (
     SMALL,
+    WIDE,
     Indices,
     Shape,
     Tensor,
@@ -65,7 +66,7 @@ class Translator:
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self.tables: dict[tuple[bytes, Type], np.ndarray] = {}
-        self.largest_product = 0  # multiplications in one operation
+        self.largest_product = 0
         self.depth = 1
         self.branch: list[Node] = []
 
@@ -159,10 +160,7 @@ class Translator:
 
         if op.shapes and all(0 in shape for shape in op.shapes):
             return [full(*type_, 0) for type_ in zip(op.shapes, op.dtypes, strict=True)]
-        if op.name in ("dot_general", "cholesky", "triangular_solve") and op.shapes[0]:
-            summed = op.attrs.get("lhs_contracting_dimensions", (-1,) * (op.name != "dot_general"))
-            work = math.prod([*op.shapes[0], *(args[0].shape[axis] for axis in summed)])
-            self.largest_product = max(self.largest_product, work)
+        self.largest_product = max(self.largest_product, _wide_product(op, args))
         if op.name in _ONE_RESULT:
             return [_ONE_RESULT[op.name](op, *args)]
         if op.name in _IDENTITIES:
@@ -231,6 +229,15 @@ class Translator:
         results = self.run(block, [], values)
         self.branch.pop()
         return results
+
+
+def _wide_product(op: Op, args: Sequence[Tensor]) -> int:
+    """The multiplications in `op`, if it is a matrix operation too wide to take in one pass."""
+    if op.name not in ("dot_general", "cholesky", "triangular_solve"):
+        return 0
+    summed = op.attrs.get("lhs_contracting_dimensions", ()) if op.name == "dot_general" else [-1]
+    sides = math.prod(op.shapes[0]), math.prod(args[0].shape[axis] for axis in summed)
+    return math.prod(sides) if min(sides) > WIDE else 0
 
 
 def _is_pass(op: Op, args: Sequence[Tensor]) -> bool:

@@ -14,7 +14,10 @@ _INFIX = {
     **{"and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>"},
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
-_BY_ELEMENT = ("exp2", "log2", "sin", "cos", "tan", "cbrt", "round", "pow", "atan2", "fmod")
+_DEARER_ON_VECTORS = {
+    **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh"), 24),
+    **dict.fromkeys(("exp2", "log2", "sin", "cos", "tan", "cbrt", "pow", "atan2", "fmod"), 100),
+}
 USUAL_TRIPS = 8  # a guess, for weighing a loop whose length is known only at run time
 
 
@@ -93,8 +96,8 @@ class Writer:
     def expression(self, node: Node) -> str:
         vector = any(map(self.is_vector, node.args))
         self.work[self.extent] += self.weight * COST.get(node.op, 1)
-        if vector and node.op in _BY_ELEMENT:
-            self.work[self.extent] += self.weight * 4 * COST[node.op]
+        if vector and node.op in _DEARER_ON_VECTORS:
+            self.work[self.extent] += self.weight * _DEARER_ON_VECTORS[node.op]
         if node.op == "load":
             array, where = node.args
             text = f"{self.name(array)}[{self.name(where)}]"
