@@ -21,43 +21,43 @@ _BLOCK_ENTRIES = 2**16
 class Tables(NamedTuple):
     """Slots in row order. A slot gives its own state if a coin is below its threshold."""
 
-    thresholds: Array
-    aliases: Array
+    # The last axis holds the threshold, the alias and, when sparse, the slot's own state. Side by
+    # side they cost one cache miss, which is most of a step in a large chain.
+    slots: Array
     starts: Array | None = None  # of each row's slots, when sparse
-    states: Array | None = None  # each slot's own, when sparse
 
     def draw(self, key: jax.Array, row: jax.Array) -> jax.Array:
         """The next state. The two words of `key` are the randomness, so it must be fresh."""
         place, coin = jax.random.key_data(key)
         if self.starts is None:
-            width = self.aliases.shape[1]
+            width = self.slots.shape[1]
             own = jax.lax.mulhi(place, np.uint32(width)).astype(np.int32)
-            slot: Any = (row, own)
+            slot: tuple[jax.Array, ...] = (row, own)
         else:
             first = _read(self.starts, row)
             degree = (_read(self.starts, row + 1) - first).astype(np.uint32)
-            slot = first + jax.lax.mulhi(place, degree).astype(np.int32)
-            own = _read(self.states, slot)
-        keep = coin >> (32 - _COIN_BITS) < _read(self.thresholds, slot)
-        return jnp.where(keep, own, _read(self.aliases, slot))
+            slot = (first + jax.lax.mulhi(place, degree).astype(np.int32),)
+            own = _read(self.slots, (*slot, 2)).astype(np.int32)
+        keep = coin >> (32 - _COIN_BITS) < _read(self.slots, (*slot, 0))
+        return jnp.where(keep, own, _read(self.slots, (*slot, 1)).astype(np.int32))
 
 
 def build(matrix: Any) -> Tables:
     """Tables for the rows of a dense or sparse matrix."""
     if not is_sparse(matrix):
         if namespace(matrix) is jnp:
-            return Tables(*_fill_slots(matrix))
+            return Tables(_fill_slots(matrix))
         blocks = np.array_split(matrix, min(len(matrix), matrix.size // _BLOCK_ENTRIES + 1))
-        return Tables(*map(np.concatenate, zip(*map(_fill_slots, blocks), strict=True)))
-    thresholds, aliases = np.empty(matrix.nnz, np.uint32), np.empty(matrix.nnz, np.int32)
+        return Tables(np.concatenate([_fill_slots(block) for block in blocks]))
+    slots = np.empty((matrix.nnz, 3), np.uint32)
+    slots[:, 2] = matrix.indices
     degrees = np.diff(matrix.indptr)
     for degree in np.unique(degrees):
-        slots = matrix.indptr[:-1][degrees == degree, None] + np.arange(degree)
-        thresholds[slots], columns = _fill_slots(matrix.data[slots])
-        aliases[slots] = matrix.indices[slots[:, :1] + columns]
-    return Tables(
-        thresholds, aliases, *(x.astype(np.int32) for x in (matrix.indptr, matrix.indices))
-    )
+        places = matrix.indptr[:-1][degrees == degree, None] + np.arange(degree)
+        filled = _fill_slots(matrix.data[places])
+        slots[places, 0] = filled[..., 0]
+        slots[places, 1] = matrix.indices[places[:, :1] + filled[..., 1]]
+    return Tables(slots, matrix.indptr.astype(np.int32))
 
 
 def _read(table: Array, index: Any) -> jax.Array:
@@ -65,7 +65,7 @@ def _read(table: Array, index: Any) -> jax.Array:
 
 
 @numeric
-def _fill_slots(rows: Array) -> tuple[Array, Array]:
+def _fill_slots(rows: Array) -> Array:
     xp, width = namespace(rows), rows.shape[1]
     mass = constant(rows) * width
     light = mass < 1
@@ -81,7 +81,8 @@ def _fill_slots(rows: Array) -> tuple[Array, Array]:
     own = xp.where(light, mass, xp.where(spare > spare_before, 1 - overdrawn, 1))
     # Rounding can exhaust the heavy entries early. The heaviest makes up the difference.
     aliases = xp.where(aliases == width, xp.argmax(mass, axis=1, keepdims=True), aliases)
-    return (xp.clip(own, 0, 1) * 2.0**_COIN_BITS).astype(np.uint32), aliases.astype(np.int32)
+    thresholds = xp.clip(own, 0, 1) * 2.0**_COIN_BITS
+    return xp.stack([thresholds.astype(np.uint32), aliases.astype(np.uint32)], axis=-1)
 
 
 def _running_total(rows: Array) -> Array:

@@ -6,7 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.markov.arrays import Array, constant, largest, loop, loop_while, namespace, normalize, numeric
+from jmcmc.markov.arrays import (
+    Array,
+    constant,
+    largest,
+    loop,
+    loop_while,
+    namespace,
+    normalize,
+    numeric,
+)
 from jmcmc.markov.batches import with_shortcut
 from jmcmc.markov.elimination import Factors, Weights, factor, stationary_weights
 

@@ -10,7 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.markov.arrays import Array, constant, largest, loop, loop_while, namespace, normalize, numeric
+from jmcmc.markov.arrays import (
+    Array,
+    constant,
+    largest,
+    loop,
+    loop_while,
+    namespace,
+    normalize,
+    numeric,
+)
 
 _MOST_DOUBLINGS = 120
 

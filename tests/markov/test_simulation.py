@@ -18,9 +18,10 @@ MATRIX = np.array([[0.3, 0.699995, 0], [0.05, 0.15, 0.8], [0.5, 0, 0.5]])
 
 def implied(tables):
     """The probabilities with which dense tables draw each state."""
-    own = np.asarray(tables.thresholds) / 2**31
+    thresholds, aliases = np.moveaxis(np.asarray(tables.slots), -1, 0)
+    own = thresholds / 2**31
     rows = own.copy()
-    np.add.at(rows, (np.arange(len(own))[:, None], np.asarray(tables.aliases)), 1 - own)
+    np.add.at(rows, (np.arange(len(own))[:, None], aliases), 1 - own)
     return rows / own.shape[1]
 
 

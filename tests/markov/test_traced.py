@@ -47,9 +47,14 @@ def test_jit_and_vmap_match_concrete_chains_and_give_nan_for_their_errors():
 def test_a_large_batch_of_small_chains():
     rng = np.random.default_rng(0)
     matrices = rng.dirichlet(np.ones(4), size=(2500, 4))
-    matrices[-1] = chains.transient(rng, 4)  # It takes its block of the batch the careful way.
-    laws = np.asarray(jax.jit(jax.vmap(lambda matrix: MarkovChain(matrix).stationary()))(matrices))
-    np.testing.assert_allclose(laws, np.linalg.matrix_power(matrices, 2**20)[:, 0], 1e-5, 1e-12)
+    solve = jax.jit(jax.vmap(lambda matrix: MarkovChain(matrix).stationary()))
+    # One chain with transient states takes the whole batch off the shortcut.
+    for last in (chains.positive(rng, 4), chains.transient(rng, 4)):
+        matrices[-1] = last
+        expected = np.linalg.matrix_power(matrices, 2**20)[:, 0]
+        np.testing.assert_allclose(solve(matrices), expected, rtol=1e-5, atol=1e-12)
+    nested = jax.vmap(solve)(matrices.reshape(2, -1, 4, 4))
+    np.testing.assert_allclose(nested.reshape(-1, 4), expected, rtol=1e-5, atol=1e-12)
 
 
 @pytest.mark.usefixtures("float64")
