@@ -2,9 +2,12 @@
 
 Autodiff ignores that a parameter changes which proposals are accepted, so its gradient of an
 average over draws is biased, and often exactly zero.
+
+These are primitives because a `custom_jvp` whose tangents are batched where its values are not
+breaks under `grad(jit(vmap(...)))`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -25,33 +28,42 @@ def frozen(tree: PyTree) -> PyTree:
     """`stop_gradient`, leaving alone what is not traced."""
     if not is_traced(tree):
         return tree
-    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_traced(x) else x, tree)
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_varied(x) else x, tree)
 
 
 def seal(results: PyTree, causes: PyTree) -> PyTree:
     """`results`, which refuse any derivative that passes through `causes`."""
-    sources = [x for x in jax.tree.leaves(causes) if isinstance(x, jax.core.Tracer) and _is_real(x)]
+    sources = list(filter(is_varied, jax.tree.leaves(causes)))
     if not sources:
         return results
     leaves, structure = jax.tree.flatten(results)
-    reals = iter(_poison([leaf for leaf in leaves if _is_real(leaf)], sources))
-    return structure.unflatten([next(reals) if _is_real(leaf) else leaf for leaf in leaves])
+    reals = [jnp.asarray(leaf) for leaf in leaves if _is_real(leaf)]
+    marked = iter(_seal.bind(*reals, *sources, count=len(reals)))
+    return structure.unflatten([next(marked) if _is_real(leaf) else leaf for leaf in leaves])
+
+
+def is_varied(leaf: Any) -> bool:
+    """Whether a derivative could pass through this leaf."""
+    return isinstance(leaf, jax.core.Tracer) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
 def _is_real(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and is_float(leaf)
 
 
-@jax.custom_jvp
-def _poison(results: list[jax.Array], sources: list[jax.Array]) -> list[jax.Array]:
-    return results
+def _first(*operands: Any, count: int) -> list[Any]:
+    return list(operands[:count])
 
 
-@_poison.defjvp
-def _poison_jvp(primals: Any, tangents: Any) -> Any:
-    results = _poison(*primals)
-    touch = sum((tangent.sum() for tangent in tangents[1]), jnp.zeros(()))
-    refused = _refuse.bind(touch)
+def _seal_batched(operands: Sequence[Any], axes: Sequence[Any], *, count: int) -> Any:
+    return _seal.bind(*operands, count=count), axes[:count]
+
+
+def _seal_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, count: int) -> Any:
+    # The tangent is a multiple of a sealed number, so that its own derivative is refused too.
+    one, *results = _seal.bind(jnp.ones(()), *primals, count=count + 1)
+    touch = sum((t.sum().real for t in tangents if type(t) is not ad.Zero), jnp.zeros(()))
+    refused = _refuse.bind(touch) * one
     return results, [jnp.broadcast_to(refused.astype(r.dtype), r.shape) for r in results]
 
 
@@ -63,12 +75,21 @@ def _transpose(cotangent: Any, tangent: Any) -> list[Any]:
     if type(cotangent) is ad.Zero:
         return [ad.Zero(tangent.aval)]
     raise TypeError(
-        "Draws and kernel states cannot be differentiated: autodiff through accept/reject gives "
-        "a biased gradient. Use jm.expectation for the gradient of an average, "
+        "Draws, kernel states and error bars cannot be differentiated: autodiff through "
+        "accept/reject gives a biased gradient. Use jm.expectation for the gradient of an average, "
         "jax.lax.stop_gradient to treat draws as data, or jm.kernel(..., pathwise=True) if plain "
         "autodiff is what you want."
     )
 
+
+# The identity on its first `count` operands. The rest are there for their tangents.
+_seal = core.Primitive("jmcmc_seal")
+_seal.multiple_results = True
+_seal.def_impl(_first)
+_seal.def_abstract_eval(_first)
+mlir.register_lowering(_seal, lambda _, *operands, count: _first(*operands, count=count))
+batching.primitive_batchers[_seal] = _seal_batched
+ad.primitive_jvps[_seal] = _seal_jvp
 
 _refuse = core.Primitive("jmcmc_refused_derivative")
 _refuse.def_impl(_nan)

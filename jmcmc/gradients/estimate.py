@@ -1,5 +1,7 @@
 """What `jm.expectation` returns."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,13 +11,13 @@ import numpy as np
 
 from jmcmc.core.pytree import Frozen, PyTree, as_arrays, is_traced, take
 from jmcmc.core.seal import seal
-from jmcmc.gradients import walls
+from jmcmc.gradients import guard
 from jmcmc.gradients.jackknife import Jackknife
 from jmcmc.run.result import Result
 
 _SENTENCES = {
     "not finite": "The estimate is NaN or infinite. Check f, and its derivatives, at the draws.",
-    "wall": walls.MESSAGE,
+    **guard.SENTENCES,
 }
 
 
@@ -37,13 +39,13 @@ class Estimate(Frozen):
     draw_count: Any
 
     @classmethod
-    def of(cls, jackknife: Jackknife, result: Result, wall: Any) -> Self:
-        """From a statistic of a run's draws. `wall` is what `walls.guard` found."""
+    def of(cls, jackknife: Jackknife, result: Result, flaws: dict[str, Any]) -> Self:
+        """From a statistic of a run's draws. `flaws` is what `guard.guard` found."""
         # What differs from one call to the next, or is large, is left out of the structure.
         kernel = result.kernel.replace(signature=None)
         kernel = kernel.replace(target=type(kernel.target)(None, kernel.target.support))
         run = result.replace(draws=None, info=None, logdensity=None, kernel=kernel, draw_count=0)
-        blank = cls(None, None, jackknife, {"wall": wall}, run, np.int32(result.draw_count))
+        blank = cls(None, None, jackknife, flaws, run, np.int32(result.draw_count))
         return blank.with_statistic(jackknife)
 
     def with_statistic(self, jackknife: Jackknife) -> Self:
@@ -79,7 +81,7 @@ class Estimate(Frozen):
     @property
     def ok(self) -> Any:
         """Whether no check found a problem. An array under `jit` and `vmap`."""
-        ok = self.run.ok & ~self.flaws["wall"] & ~self.flaws["not finite"]
+        ok = self.run.ok & ~functools.reduce(operator.or_, self.flaws.values())
         return ok if is_traced(ok) or ok.ndim else bool(ok)
 
     @property
@@ -87,7 +89,7 @@ class Estimate(Frozen):
         """Why it is not `ok`, in sentences. For a batch of estimates, a list for each."""
 
         def extended(problems: list[Any], flaws: dict[str, Any]) -> list[Any]:
-            if np.ndim(flaws["wall"]):
+            if np.ndim(flaws["not finite"]):
                 return [extended(each, take(flaws, n)) for n, each in enumerate(problems)]
             return problems + [_SENTENCES[name] for name, found in flaws.items() if found]
 

@@ -15,9 +15,11 @@ from jmcmc.core.sampler import Sampler
 from jmcmc.core.seal import frozen, seal
 from jmcmc.core.staging import Staged, stage
 from jmcmc.core.target import Target
-from jmcmc.gradients import carry, reweight, walls
+from jmcmc.gradients import carry, reweight
 from jmcmc.gradients.estimate import Estimate, as_inexact
+from jmcmc.gradients.guard import guard
 from jmcmc.gradients.jackknife import Jackknife
+from jmcmc.gradients.jumps import Model
 from jmcmc.gradients.transport import check_size
 from jmcmc.run import health
 from jmcmc.run.result import Result
@@ -102,15 +104,15 @@ def estimate_from(
 
     `target` has the parameters' derivatives. `result` must have none: see `frozen`.
     """
-    guarded, wall = walls.guard(target, result.draws, transport)
     if f is None:
-        jackknife = reweight.log_ratio(guarded, result.draws, transport)
+        jackknife = reweight.log_ratio(target, result.draws, transport)
     else:
-        jackknife = reweight.average(guarded, f, result.draws, transport)
+        jackknife = reweight.average(target, f, result.draws, transport)
+    jackknife, flaws = guard(jackknife, Model(target, f), result.draws, transport)
     if is_traced(invalid := result.failed(health.INVALID)):
         jackknife = _blanked(jackknife, invalid)
     state, statistics = seal((result.state, result.statistics), target)
-    return Estimate.of(jackknife, result.replace(state=state, statistics=statistics), wall)
+    return Estimate.of(jackknife, result.replace(state=state, statistics=statistics), flaws)
 
 
 def _begin(

@@ -86,6 +86,8 @@ def _faults(xp: Any, evidence: Evidence) -> Iterator[Check]:
         counts = tally.count(fault).astype(np.float32)
         share = counts.mean() / evidence.steps
         details = {"count": counts.sum(), "share": share, "chain": counts.argmax()}
+        if fault == Fault.NAN_PROPOSAL:
+            details["located"] = np.False_  # For `probes.py` to decide.
         serious = share > _TOLERATED.get(fault, 1)
         yield _check(str(fault.name), DOUBTFUL, serious, **details)
         yield _check(str(fault.name), NOTABLE, (share > 0) & ~serious, **details)

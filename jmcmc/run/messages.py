@@ -7,6 +7,7 @@ import numpy as np
 
 from jmcmc.core.pytree import describe, entry_name, take
 from jmcmc.core.sampler import moves
+from jmcmc.core.seal import frozen
 from jmcmc.run.health import Check
 
 _FLOAT64 = 'use float64, with jax.config.update("jax_enable_x64", True)'
@@ -120,7 +121,7 @@ def sentence(check: Check, result: Any) -> str:
     details["block"] = f" of block {check.block}" if check.block else ""
     details["witness"] = ""
     if check.topic == "NAN_PROPOSAL" and result.tally.witness:
-        witness = describe(take(jax.device_get(result.tally.witness[0]), details["chain"]))
+        witness = describe(take(jax.device_get(frozen(result.tally.witness[0])), details["chain"]))
         where = "at" if details.get("located") else "in a proposal from"
         details["witness"] = f", for example {where} {witness} in chain {details['chain']}"
     return (check.sentence or _SENTENCES[check.topic]).format(**details)

@@ -15,7 +15,7 @@ from jmcmc.core.errors import SamplingError, SamplingWarning
 from jmcmc.core.kernel import Kernel
 from jmcmc.core.pytree import PyTree, as_arrays, is_float, is_traced, namespace
 from jmcmc.core.sampler import Sampler
-from jmcmc.core.seal import sealed
+from jmcmc.core.seal import frozen, sealed
 from jmcmc.core.staging import Staged, stage
 from jmcmc.core.state import Fault, State
 from jmcmc.engines import Engine
@@ -129,6 +129,8 @@ def run(
     if not stepwise and plan.capacity == draws and not progress:
         progress = False
     result = sealed(functools.partial(_run, setup, plan, stepwise, progress), setup.start, keep)
+    # Under `grad` alone the verdicts are known, and must still raise or warn.
+    result = result.replace(checks=frozen(result.checks))
     if is_traced(result.checks) or not result.failed(health.INVALID):
         return decode(result)
     if setup.engine == "auto" and any(

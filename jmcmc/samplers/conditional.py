@@ -9,7 +9,7 @@ import numpy as np
 
 from jmcmc.core import callbacks, random
 from jmcmc.core.pytree import PyTree, select, static
-from jmcmc.core.sampler import Window
+from jmcmc.core.sampler import Sampler, Window
 from jmcmc.core.state import Fault, Info, State
 from jmcmc.core.target import Target, Undeclared
 from jmcmc.samplers.proposals import Proposal
@@ -60,10 +60,14 @@ class Conditional(Proposal):
         info = Info.of(inside, inside, faults=Fault.OFF_SUPPORT.when(~inside))
         return state.replace(position=position, logdensity=target(position), info=info)
 
+    def adopt(self, tuned: Sampler) -> Self:
+        # The last audit's verdict stands until a warm-up makes another.
+        return self.replace(mismatch=getattr(tuned, "mismatch", None))
+
     def begin_tuning(self, target: Target, position: PyTree) -> Self:
         # A probe could take an integer with no declared bounds where the density is meaningless.
         known = not any(isinstance(support, Undeclared) for support, _ in target.leaves(position))
-        if target.logdensity is None or not known or self.mismatch is not None:
+        if target.logdensity is None or not known:
             return self
         return self.replace(mismatch=np.zeros((), np.float32), auditing=True)
 
