@@ -2,6 +2,7 @@
 
 from jmcmc import diagnostics, spins, testing
 from jmcmc.core.accept import accept
+from jmcmc.core.blackbox import blackbox
 from jmcmc.core.errors import SamplingError, SamplingWarning
 from jmcmc.core.kernel import Kernel, kernel
 from jmcmc.core.pytree import static
@@ -28,11 +29,13 @@ from jmcmc.samplers.conditional import Conditional
 from jmcmc.samplers.cycle import Cycle, Mixture
 from jmcmc.samplers.elliptical_slice import EllipticalSlice
 from jmcmc.samplers.enumerate import Enumerate
+from jmcmc.samplers.fitted import FittedMetropolis
 from jmcmc.samplers.gibbs import Gibbs
 from jmcmc.samplers.hmc import HMC, MALA
 from jmcmc.samplers.metropolis import Metropolis
 from jmcmc.samplers.nuts import NUTS
-from jmcmc.samplers.proposals import Independence, MetropolisHastings, RatioMetropolis
+from jmcmc.samplers.proposals import Independence, MetropolisHastings
+from jmcmc.samplers.ratio import RatioMetropolis
 from jmcmc.samplers.slice import Slice
 from jmcmc.samplers.tempered import Tempered
 from jmcmc.spins import Chromatic, SwendsenWang
@@ -47,6 +50,7 @@ __all__ = [
     "EllipticalSlice",
     "Enumerate",
     "Estimate",
+    "FittedMetropolis",
     "Gibbs",
     "Independence",
     "Info",
@@ -66,6 +70,7 @@ __all__ = [
     "Target",
     "Tempered",
     "accept",
+    "blackbox",
     "correlation_cholesky",
     "derivative",
     "diagnostics",

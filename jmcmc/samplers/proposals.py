@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import callbacks, random
-from jmcmc.core.accept import accept, accept_ratio
+from jmcmc.core.accept import accept
 from jmcmc.core.pytree import PyTree
 from jmcmc.core.sampler import Sampler
 from jmcmc.core.state import Fault, State
@@ -120,36 +120,3 @@ class Independence(MetropolisHastings):
     def density_adapter(self, log_q: Function) -> Function:
         call = callbacks.with_position(log_q, 1)
         return lambda whole, to, given: scalar(call(whole, to), "log_q", to)
-
-
-class RatioMetropolis(Proposal):
-    """Moves that compute their own acceptance ratio, such as from a local change in energy.
-
-    Args:
-        move: `move(key, x)` returns a proposal and the log of its acceptance ratio.
-    """
-
-    def __init__(self, move: Function) -> None:
-        callbacks.require_callable(move, "move")
-        vars(self).update(propose=move)
-
-    @property
-    def reads_target(self) -> bool:
-        return False
-
-    def adapter(self, function: Function) -> Function:
-        call = callbacks.with_position(function, 2)
-
-        def move(whole: PyTree, key: jax.Array, value: PyTree) -> tuple[PyTree, jax.Array]:
-            pair = call(whole, key, value)
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
-                raise TypeError("move must return a pair: (proposal, log acceptance ratio).")
-            return pair[0], scalar(pair[1], "move, as its log ratio,", value)
-
-        return move
-
-    def step(self, key: jax.Array, target: Target, state: State) -> State:
-        position, log_ratio = self.draw(key, target, state)
-        log_ratio = jnp.where(target.contains(position), log_ratio, -np.inf)
-        state = accept_ratio(key, state, state.replace(position=position), log_ratio)
-        return state.replace(logdensity=target(state.position))

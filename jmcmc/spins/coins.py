@@ -18,7 +18,7 @@ from jmcmc.core import random
 
 DIGITS = 24
 _PHILOX_ROUNDS = 10
-_PHILOX_MULTIPLIERS = np.uint32(0xD2511F53), np.uint32(0xCD9E8D57)
+_PHILOX_MULTIPLIERS = np.uint64(0xD2511F53), np.uint64(0xCD9E8D57)
 _PHILOX_KEY_STEPS = np.uint32(0x9E3779B9), np.uint32(0xBB67AE85)
 
 
@@ -26,11 +26,17 @@ def philox(key: tuple[Any, Any], counter: tuple[Any, Any, Any, Any]) -> tuple[ja
     """Philox-4x32-10 (Salmon, Moraes, Dror and Shaw 2011): four words for each counter."""
     words = tuple(jnp.broadcast_arrays(*counter))
     for _ in range(_PHILOX_ROUNDS):
-        pairs = list(zip(words[::2], _PHILOX_MULTIPLIERS, strict=True))
-        high, low = [jax.lax.mulhi(*pair) for pair in pairs], [jax.lax.mul(*pair) for pair in pairs]
+        high, low = zip(*map(_product, words[::2], _PHILOX_MULTIPLIERS), strict=True)
         words = high[1] ^ words[1] ^ key[0], low[1], high[0] ^ words[3] ^ key[1], low[0]
         key = key[0] + _PHILOX_KEY_STEPS[0], key[1] + _PHILOX_KEY_STEPS[1]
     return words
+
+
+def _product(word: jax.Array, multiplier: np.uint64) -> tuple[jax.Array, jax.Array]:
+    """The high and low words. This is one GPU instruction, where `mulhi` and `mul` are two."""
+    with jax.enable_x64():
+        product = word.astype(np.uint64) * multiplier
+        return (product >> np.uint64(32)).astype(np.uint32), product.astype(np.uint32)
 
 
 _philox, _threefry = jax.jit(philox), jax.jit(random.threefry)
@@ -45,7 +51,7 @@ def random_words(key: jax.Array, shape: tuple[int, ...]) -> Iterator[jax.Array]:
             yield from _threefry((first, second), (places, call))
     else:
         for call in np.arange(DIGITS // 4, dtype=np.uint32):
-            yield from _philox((first, second), (places, call, zero, zero))
+            yield from _philox((first, second), (call, places, zero, zero))
 
 
 def toss(

@@ -1,0 +1,178 @@
+"""Moves that compute their own acceptance ratio, as in Metropolis et al. (1953)."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmcmc.adaptation.step_size import StepTuner
+from jmcmc.core import callbacks, random
+from jmcmc.core.accept import accept_ratio
+from jmcmc.core.pytree import PyTree, is_traced, namespace, static
+from jmcmc.core.sampler import Sampler, Window
+from jmcmc.core.state import State
+from jmcmc.core.target import Target, float_dtype, scalar
+from jmcmc.samplers import settings
+
+Function = Callable[..., Any]
+
+
+class RatioMetropolis(Sampler):
+    """Moves that compute their own acceptance ratio, such as from a local change in energy.
+
+    Args:
+        move: `move(key, x)` returns a proposal and the log of its acceptance ratio. To propose
+            `x.at[index].set(value)` without copying `x`, it returns `(index, value, log ratio)`.
+        scale: a step size, which is passed on as `move(key, x, scale=...)`.
+        max_scale: in place of that, have warm-up tune the scale up to this limit, such as half of
+            a periodic box. It may be `jnp.inf` if a long enough step is always rejected.
+        acceptance: the rate that tuning aims for.
+    """
+
+    move: Any
+    scale: Any
+    max_scale: Any
+    acceptance: Any
+    tuning: bool = static(repr=False)
+
+    def __init__(
+        self, move: Function, scale: Any = None, *, max_scale: Any = None, acceptance: Any = 0.35
+    ) -> None:
+        callbacks.require_callable(move, "move")
+        if scale is not None and max_scale is not None:
+            raise ValueError("Give a scale to keep, or a max_scale to tune one, but not both.")
+        if scale is not None or max_scale is not None:
+            callbacks.require_keywords(move, "move", "scale")
+        elif _needs_scale(move):
+            raise ValueError("move takes a scale. Give scale=, or max_scale= to have it tuned.")
+        acceptance = settings.positive_scalar(acceptance, "acceptance")
+        if not is_traced(acceptance) and acceptance >= 1:
+            raise ValueError(f"acceptance must be between 0 and 1, but got {acceptance}.")
+        if isinstance(max_scale, float) and max_scale == np.inf:
+            max_scale = np.finfo(np.float32).max
+        vars(self).update(
+            move=move,
+            scale=settings.positive_scalar(scale, "scale"),
+            max_scale=settings.positive_scalar(max_scale, "max_scale"),
+            acceptance=acceptance,
+            tuning=False,
+        )
+
+    @property
+    def reads_target(self) -> bool:
+        return False
+
+    def _example_scale(self, position: PyTree) -> Any:
+        scaled = self.scale is not None or self.max_scale is not None
+        return np.ones((), float_dtype(position)) if scaled else None
+
+    def promote(self, target: Target, position: PyTree) -> PyTree:
+        def adapt(move: Function) -> Function:
+            return lambda *arguments: _call(move, *arguments, self._example_scale(position))
+
+        return callbacks.promote_to_match(target, position, self.move, adapt)
+
+    def bind(self, target: Target, position: PyTree) -> Self:
+        def checked(move: Function) -> Function:
+            def call(whole: PyTree, key: jax.Array, value: PyTree, scale: Any) -> Any:
+                new, log_ratio, index = _call(move, whole, key, value, scale)
+                old = value if index is None else value[index]
+                return callbacks.conform(new, old, "RatioMetropolis's move"), log_ratio, index
+
+            return call
+
+        examples = target.whole(position), random.example(), position, self._example_scale(position)
+        return self.replace(move=callbacks.stage_once(self.move, checked, *examples))
+
+    def step(self, key: jax.Array, target: Target, state: State) -> State:
+        old = state.position
+        scale = None if self.scale is None else jnp.asarray(self.scale, float_dtype(old))
+        new, log_ratio, index = self.move(target.whole(old), random.fold(key, 0), old, scale)
+        if index is None:
+            log_ratio = jnp.where(target.contains(new), log_ratio, -np.inf)
+            state = accept_ratio(key, state, state.replace(position=new), log_ratio)
+        else:
+            old = jnp.asarray(old)
+            alike = target.support.is_entrywise and not any(
+                np.ndim(bound) for bound in jax.tree.leaves(target.support)
+            )
+            inside = target.contains(new if alike else old.at[index].set(new))
+            pair = state.replace(position=old[index]), state.replace(position=new)
+            state = accept_ratio(key, *pair, jnp.where(inside, log_ratio, -np.inf))
+            state = state.replace(position=old.at[index].set(state.position))
+        return state.replace(logdensity=target(state.position))
+
+    def missing(self) -> list[str]:
+        return ["RatioMetropolis's scale"] * (self.scale is None and self.max_scale is not None)
+
+    def adopt(self, tuned: Sampler) -> Self:
+        if not self.missing() or not isinstance(tuned, RatioMetropolis) or tuned.scale is None:
+            return self
+        return self.replace(scale=tuned.scale)
+
+    def begin_tuning(self, target: Target, position: PyTree) -> Self:
+        if not self.missing():
+            return self
+        first = namespace(self.max_scale).minimum(self.max_scale, 1).astype(float_dtype(position))
+        return self.replace(scale=first, tuning=True)
+
+    def notes(self, target: Target, state: State) -> StepTuner | None:
+        return StepTuner.fresh(self.scale.dtype) if self.tuning else None
+
+    def explore(
+        self, key: jax.Array, target: Target, state: State, notes: Any, window: Window
+    ) -> tuple[State, Any]:
+        if not self.tuning:
+            return self.step(key, target, state), notes
+        state = self._stretched(notes.multiple).step(key, target, state)
+        notes = notes.update(state.info.acceptance, self.acceptance)
+        room = (jnp.log(self.max_scale) - jnp.log(self.scale)).astype(self.scale.dtype)
+        return state, notes.replace(log_multiple=jnp.minimum(notes.log_multiple, room))
+
+    def pool(self, notes: Any, history: Any, window: Window) -> tuple[Self, Any]:
+        if not self.tuning:
+            return self, notes
+        multiple, notes = notes.pool(window)
+        return self._stretched(multiple), notes
+
+    def _stretched(self, multiple: jax.Array) -> Self:
+        scale = jnp.minimum(self.scale * multiple, self.max_scale)
+        return self.replace(scale=scale.astype(self.scale.dtype))
+
+    def end_tuning(self) -> Self:
+        return self.replace(tuning=False)
+
+
+def _needs_scale(move: Function) -> bool:
+    later = list(inspect.signature(move).parameters.values())[2:]
+    return any(item.name == "scale" and item.default is item.empty for item in later)
+
+
+def _call(
+    move: Function, whole: PyTree, key: jax.Array, value: PyTree, scale: Any
+) -> tuple[PyTree, jax.Array, Any]:
+    """The new value, the log ratio, and the index that the value is for, if not for all."""
+    options = {} if scale is None else {"scale": scale}
+    returned = callbacks.with_position(move, 2)(whole, key, value, **options)
+    if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
+        raise TypeError(
+            "move must return a pair, (proposal, log acceptance ratio), or (index, value, log "
+            "acceptance ratio)."
+        )
+    index, new, log_ratio = returned if len(returned) == 3 else (None, *returned)
+    if len(returned) == 3:
+        parts = index if isinstance(index, tuple) else (index,)
+        whole_numbers = all(
+            isinstance(part, int | np.integer | np.ndarray | jax.Array)
+            and jnp.issubdtype(jnp.result_type(part), jnp.integer)
+            for part in parts
+        )
+        if not (whole_numbers and isinstance(value, jax.Array)):
+            raise TypeError(
+                "To return (index, value, log ratio), move needs a position or Gibbs block that is "
+                f"one array, and an index of integers, but the index is {index!r}."
+            )
+    return new, scalar(log_ratio, "move, as its log ratio,", value), index
