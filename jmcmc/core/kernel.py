@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import random
+from jmcmc.core.blackbox import boxes_in
 from jmcmc.core.model import declared_support
 from jmcmc.core.pytree import Frozen, PyTree, as_arrays, static
 from jmcmc.core.sampler import Sampler, blank_info, check_sampler
@@ -69,7 +70,12 @@ class Kernel(Frozen):
     def start(self, position: PyTree, memory: Any = None) -> State:
         """`init` for a bound kernel, with no checks."""
         count = jnp.zeros((), np.uint32)
-        state = State(position, self.target(position), count, blank_info(self.sampler))
+        if boxes_in(self.target):  # Not even a bad start may take one off its support.
+            inside = jax.tree.map(lambda x, s: s.member(x), position, self.target.support)
+            position, logdensity = self.target.evaluate(position, inside)
+        else:
+            logdensity = self.target(position)
+        state = State(position, logdensity, count, blank_info(self.sampler))
         return self.sampler.init(self.target, state.replace(memory=self.sampler.resume(memory)))
 
     def advance(self, key: jax.Array, state: State) -> State:

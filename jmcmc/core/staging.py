@@ -225,5 +225,6 @@ def _cost(jaxpr: Any) -> int:
             (contracted, _), _ = options["dimension_numbers"]
             size *= math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
         trips = _UNKNOWN_TRIPS if name == "while" else options.get("length", 1) if inner else 1
-        total += _CALLBACK_COST if "callback" in name else trips * inner or size
+        callback = options.get("cost", _CALLBACK_COST) if "callback" in name else 0
+        total += callback or trips * inner or size
     return total

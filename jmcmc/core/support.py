@@ -42,6 +42,10 @@ class Support(Frozen):
     def unconstrain(self, x: jax.Array) -> jax.Array:
         return x
 
+    def member(self, like: jax.Array) -> jax.Array:
+        """Some point of the set, with the shape and dtype of `like`."""
+        return self.constrain(jnp.zeros(self.free_shape(like.shape)))[0].astype(like.dtype)
+
     def at_edge(self, x: jax.Array) -> jax.Array:
         """Whether `x` is so near the boundary that floats cannot hold what lies beyond it."""
         return jnp.zeros((), bool)
@@ -295,6 +299,9 @@ class Integer(Countable):
         if self.high is not None:
             inside &= x <= self.high
         return inside.all()
+
+    def member(self, like: jax.Array) -> jax.Array:
+        return jnp.clip(jnp.zeros_like(like), self.low, self.high).astype(like.dtype)
 
     def constrain(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
         # Judged before the cast to the leaf's dtype, which would saturate at the bounds.

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jmcmc.core.blackbox import boxes_in
 from jmcmc.core.model import Model
 from jmcmc.core.pytree import PyTree, is_float, leaf_names
 from jmcmc.core.sampler import Sampler
@@ -15,11 +16,13 @@ from jmcmc.core.support import Real
 from jmcmc.core.target import Target, Undeclared
 from jmcmc.samplers.cycle import Cycle
 from jmcmc.samplers.enumerate import Enumerate
+from jmcmc.samplers.fitted import FittedMetropolis
 from jmcmc.samplers.gibbs import Gibbs
 from jmcmc.samplers.hmc import HMC
 from jmcmc.samplers.metropolis import Metropolis
 
 _MOST_ENUMERATED = 4096
+_MOST_ENUMERATED_BY_CALLS = 8
 _MOST_REPEATS = 64
 # A draw may repeat a random-walk step until it has cost about this many scalar operations.
 _DRAW_BUDGET = 10**6
@@ -46,10 +49,11 @@ def default_sampler(target: Target, position: PyTree) -> Sampler:
     slopes = _slopes(target.logdensity.program)
     kinds: dict[str, list[str]] = {}
     rough_dimension = 0
+    most = _MOST_ENUMERATED_BY_CALLS if boxes_in(target) else _MOST_ENUMERATED
     pairs: list[Any] = target.leaves(position)
     for number, (name, (support, leaf)) in enumerate(zip(leaf_names(position), pairs, strict=True)):
         if support.is_discrete:
-            kind = "finite" if (support.count or np.inf) <= _MOST_ENUMERATED else "countable"
+            kind = "finite" if (support.count or np.inf) <= most else "countable"
         # A flat density on a constrained leaf still has the Jacobian's gradient.
         elif slopes is not None and (slopes[number] or not isinstance(support, Real)):
             kind = "smooth"
@@ -61,7 +65,7 @@ def default_sampler(target: Target, position: PyTree) -> Sampler:
         if kind == "rough":
             # A random walk takes a few steps for each dimension to forget where it was.
             times = min(4 * rough_dimension, _MOST_REPEATS, _DRAW_BUDGET // max(target.cost, 1))
-            return Cycle(Metropolis(), times=times) if times > 1 else Metropolis()
+            return Cycle(Metropolis(), times=times) if times > 1 else FittedMetropolis()
         if kind == "countable":
             return Gibbs(Cycle(Metropolis(), times=4))
         return HMC() if kind == "smooth" else Enumerate()

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ from jmcmc.core import random
 from jmcmc.core.kernel import Kernel
 from jmcmc.core.pytree import PyTree, is_traced, namespace
 from jmcmc.core.staging import Staged
-from jmcmc.core.state import State
+from jmcmc.core.state import Fault, State
 from jmcmc.core.target import float_dtype
 from jmcmc.run.progress import Report
 from jmcmc.run.tally import Tally
@@ -79,8 +80,9 @@ def draw(
     plan: Plan,
     engine: str,
     report: Report,
+    halted: Callable[[], bool] = lambda: False,
 ) -> tuple[Drawn, engines.Engine]:
-    """Take `plan.draws * plan.thin` steps in every chain."""
+    """Take `plan.draws * plan.thin` steps in every chain, or stop after a piece once `halted`."""
     thin = None if plan.thin == 1 else np.uint32(plan.thin)
     traced = is_traced(states)
     capacity = plan.draws if traced and plan.store else plan.capacity
@@ -116,8 +118,20 @@ def draw(
                 stored = _insert(stored, drawn.records, done, count)
             # Waiting keeps one piece in memory, and lets Ctrl-C through.
             report(count * plan.thin, jax.block_until_ready(drawn.tally))
+            if halted():
+                break
         drawn = drawn._replace(records=stored)
     return drawn, used[0]
+
+
+def before_failure(drawn: Drawn) -> tuple[Drawn, int]:
+    """The stored draws from before the log-density first answered +inf, and how many they are."""
+    if drawn.records is None:
+        return drawn, 0
+    info = jax.device_get(drawn.records[1])
+    spoilt = Fault.INFINITE.among(info.faults).any(0) | (info.steps == 0).all(0)
+    count = int(np.append(spoilt, True).argmax())
+    return drawn._replace(records=jax.tree.map(lambda x: x[:, :count], drawn.records)), count
 
 
 @functools.partial(jax.jit, static_argnames="draws")

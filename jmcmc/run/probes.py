@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jmcmc.core import random
+from jmcmc.core.blackbox import boxes_in
 from jmcmc.core.kernel import Kernel
 from jmcmc.core.pytree import take
 from jmcmc.core.support import Real
@@ -58,6 +59,8 @@ def _locate_nan(result: Result, key: jax.Array, chain: int) -> tuple[Result, boo
 
 def _find_flat(result: Result, placing: Kernel, check: Check) -> Check:
     """Look far out along the entries that wandered most. A proper density has fallen off there."""
+    if boxes_in(placing):
+        return check  # A simulator may never return from so far away.
     states = jax.device_get(result.state)
     leaves, structure = jax.tree.flatten(states.position)
     supports = [support for support, _ in placing.target.leaves(states.position)]

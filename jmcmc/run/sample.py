@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc import diagnostics
+from jmcmc.core import blackbox
 from jmcmc.core.callbacks import require_callable
 from jmcmc.core.errors import SamplingError, SamplingWarning
 from jmcmc.core.kernel import Kernel
@@ -128,7 +129,11 @@ def run(
     stepwise = pieces(setup.warmup, bool(progress)) > 1
     if not stepwise and plan.capacity == draws and not progress:
         progress = False
-    result = sealed(functools.partial(_run, setup, plan, stepwise, progress), setup.start, keep)
+    # Under a trace the calls come later, and a black box's failure is raised through XLA.
+    eager = not is_traced((setup.start, keep, jnp.zeros(())))
+    with blackbox.watching(blackbox.boxes_in(setup.start.kernel) if eager else set()) as watch:
+        body = functools.partial(_run, setup, plan, stepwise, progress, watch)
+        result = sealed(body, setup.start, keep)
     # Under `grad` alone the verdicts are known, and must still raise or warn.
     result = result.replace(checks=frozen(result.checks))
     if is_traced(result.checks) or not result.failed(health.INVALID):
@@ -146,16 +151,19 @@ def _run(
     plan: draw.Plan,
     stepwise: bool,
     progress: bool | None,
+    watch: blackbox.Watch,
     start: Start,
     keep: Staged | None,
 ) -> Result:
     if progress is not False and is_traced((start, keep, jnp.zeros(()))):
         progress = False
     with progress_bar.bar(setup.warmup + plan.draws * plan.thin, progress) as report:
-        warm, placing = warm_up(setup, start, stepwise, report)
+        warm, placing = warm_up(setup, start, stepwise, watch.checking(report))
         drawn, engine = draw.draw(
-            warm.kernel, keep, start.key, warm.states, plan, setup.engine, report
+            warm.kernel, keep, start.key, warm.states, plan, setup.engine, report, watch.has_failed
         )
+    if watch.has_failed(drawn):
+        watch.raise_failure(_partial_result(warm.kernel, drawn, engine, plan))
 
     faults = warm.faults | start.faults
     if engine == "fused" and drawn.states.logdensity is not None:
@@ -191,6 +199,19 @@ def _run(
     if is_traced(result.checks):
         return _blanked(result)
     return probes.follow_up(result, placing, start.key)
+
+
+def _partial_result(
+    kernel: Kernel, drawn: draw.Drawn, engine: Engine, plan: draw.Plan
+) -> Result | None:
+    """What was drawn before a black box failed, if anything was."""
+    drawn, count = draw.before_failure(drawn)
+    if not count:
+        return None
+    text = "The run stopped early, because the black box failed."
+    checks = (health.Check(np.True_, {}, "black box", health.INVALID, sentence=text),)
+    parts = kernel, drawn.states, engine, draw.summarise(drawn, None), drawn.tally, checks
+    return Result(*drawn.records, *parts, Layout.of(plan.shape), count)
 
 
 @jax.jit

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,9 @@ from jmcmc.core.state import Fault, Info, State
 from jmcmc.core.target import Target, float_dtype, scalar
 from jmcmc.samplers import settings
 from jmcmc.samplers.combinator import repeat
+from jmcmc.samplers.leaps import Leaps, Sighting, sighting
 from jmcmc.samplers.replicas import Ladder, Record, Replicas, Rung, blend
+from jmcmc.samplers.unconstrained import at
 
 MAX_RUNGS = 4096
 # A step repeats its scan until it has cost about this many scalar operations.
@@ -28,11 +30,22 @@ _LADDER_SETTLES = 0.7
 _FEWEST_ROUND_TRIPS = 100
 
 
+class Notes(NamedTuple):
+    """`rungs` holds a row of the sampler's own notes for each rung that it moves."""
+
+    rungs: Any
+    record: Record
+    sighting: Sighting | None
+
+
 class Tempered(Sampler):
     """Run `sampler` on a ladder of ever flatter densities, whose neighbours swap positions.
 
     Hot rungs cross between modes, and hand what they find down to the cold rung, which is the
     chain's position. Warm-up places the rungs, and tunes a copy of `sampler` for each.
+
+    Heat favours wide modes, so a narrow one is seldom entered. Warm-up therefore also fits a
+    mixture to the modes that it has found, and the cold rung proposes leaps from that.
 
     Args:
         sampler: any whose moves are decided by the log-density.
@@ -41,11 +54,15 @@ class Tempered(Sampler):
             With none, the unconstrained density is raised to powers from 1 down to 1e-4.
         scans: in a step. A scan moves every rung once, then offers swaps to half of the pairs.
             Left out, up to 32, if the density is cheap.
+        leap: `False` turns the leaps off. They need 32 or fewer coordinates, all continuous, moved
+            by a built-in sampler, and rungs that warm-up places.
     """
 
     sampler: Any
     betas: Any
     reference: Any
+    leaps: Leaps | None
+    leap: bool = static(repr=False)
     rungs: int | None = static()
     scans: int | None = static()
     # Whether `sampler` holds a row of settings for each rung that it moves.
@@ -59,6 +76,7 @@ class Tempered(Sampler):
         reference: Any = None,
         *,
         scans: int | None = None,
+        leap: bool = True,
     ) -> None:
         check_sampler(sampler)
         _require_target_readers(sampler)
@@ -72,6 +90,8 @@ class Tempered(Sampler):
             reference=None if reference is None else _checked_reference(reference),
             rungs=None if rungs is None else settings.whole(rungs, "rungs", 2, MAX_RUNGS),
             scans=None if scans is None else settings.whole(scans, "scans"),
+            leaps=None,
+            leap=bool(leap),
             stacked=False,
             placing=False,
         )
@@ -112,10 +132,16 @@ class Tempered(Sampler):
     ) -> tuple[State, Any]:
         # Warm-up writes in the notes, and leaves the chain's own record blank for the draws.
         ladder = state.memory
-        state = state.replace(memory=ladder._replace(record=notes[1]))
-        state, rows = self._advance(key, target, state, notes[0], self._in_scans(window))
-        notes = rows, state.memory.record
+        state = state.replace(memory=ladder._replace(record=notes.record))
+        state, rows = self._advance(key, target, state, notes.rungs, self._in_scans(window))
+        notes = self._noted(target, state, rows)
         return state.replace(memory=state.memory._replace(record=ladder.record)), notes
+
+    def _noted(self, target: Target, state: State, rungs: Any) -> Notes:
+        seen = None
+        if self.leaps is not None and self.placing:
+            seen = sighting(target, at(state, target.locate(state.position, state.logdensity)))
+        return Notes(rungs, state.memory.record, seen)
 
     def _in_scans(self, window: Window) -> Window:
         return window._replace(steps=window.steps * self.scans)
@@ -146,6 +172,8 @@ class Tempered(Sampler):
             if self.reference is not None:
                 replicas, faults = self._renew(random.fold(key, warm), target, replicas)
                 state = _flagged_within(state, faults)
+            if self.leaps is not None:
+                replicas = self._leap(random.fold(key, warm + 1), target, replicas)
             measures = self.measure(replicas)
             replicas, returned = replicas.swap(key, self.betas, odd)
             return state.replace(
@@ -157,6 +185,14 @@ class Tempered(Sampler):
         state, notes = repeat(key, self.scans or 1, scan, walk, shuffle=False)
         cold = take(state.memory.replicas, 0)
         return state.replace(position=cold.positions, logdensity=cold.target, count=count), notes
+
+    def _leap(self, key: jax.Array, target: Target, replicas: Replicas) -> Replicas:
+        assert self.leaps is not None
+        point = target.locate(take(replicas.positions, 0), replicas.target[0])
+        cold = self.leaps.move(key, target, at(State(None, None, None, Info.of(False, 0)), point))
+        return replicas.with_row(
+            0, cold.position, cold.logdensity, self._base(target, cold.position)
+        )
 
     def _renew(self, key: jax.Array, target: Target, replicas: Replicas) -> tuple[Replicas, Any]:
         """A fresh draw on the reference's rung. One that the target rules out is never swapped."""
@@ -250,6 +286,8 @@ class Tempered(Sampler):
         ):
             return self
         adopted = self.replace(betas=tuned.betas, rungs=tuned.rungs)
+        if self.leap:
+            adopted = adopted.replace(leaps=tuned.leaps)
         if not self.sampler.missing() or self.sampler.adopt(tuned.sampler).missing():
             return adopted
         return adopted.replace(sampler=tuned.sampler, stacked=tuned.stacked)
@@ -263,6 +301,8 @@ class Tempered(Sampler):
         if self.betas is None:
             betas = ladders.first_guess(self.rungs or 2, self.reference is not None)
             new = new.replace(betas=betas.astype(_dtype(target, position)), placing=True)
+            if self.leap and all(jax.tree.leaves(self.roams(target, position))):
+                new = new.replace(leaps=Leaps.begin(target, position))
         if not self.sampler.missing():
             return new
         sampler, rows = self.sampler.begin_tuning(target, position), new._warm_rungs()
@@ -270,29 +310,34 @@ class Tempered(Sampler):
         sampler = jax.tree.map(lambda leaf: xp.broadcast_to(leaf, (rows, *leaf.shape)), sampler)
         return new.replace(sampler=sampler, stacked=True)
 
-    def notes(self, target: Target, state: State) -> tuple[Any, Record]:
+    def notes(self, target: Target, state: State) -> Notes:
         rows = self._over_rungs(lambda sampler, *rest: sampler.notes(*rest), target, state)
-        return rows, state.memory.record
+        return self._noted(target, state, rows)
 
     def pool(self, notes: Any, history: Any, window: Window) -> tuple[Self, Any]:
-        (rows, record), sampler, betas = notes, self.sampler, self.betas
+        (rows, record, seen), sampler, betas, leaps = notes, self.sampler, self.betas, self.leaps
         if jax.tree.leaves(rows):
             pool = jax.vmap(
                 lambda part, *own: part.pool(*own, self._in_scans(window)),  # type: ignore[misc]
                 (0, 1, 2),
                 (0, 1),
             )
-            sampler, rows = pool(sampler, rows, history[0])
+            sampler, rows = pool(sampler, rows, history.rungs)
         if self.placing:
             # No spacing of the rungs would save a draw that the target rules out.
             swaps, possible = (record.means[name].sum(0) for name in ("swaps", "possible"))
             placed = ladders.equalise(betas, 1 - swaps / jnp.maximum(possible, 1e-9))
             betas = jnp.where(window.end <= _LADDER_SETTLES, placed, betas)
+        if leaps is not None and self.placing:
+            # At worst the cold rung is a random walk.
+            effective = len(record.scans) * window.steps * min(self.scans / len(leaps.chart) / 3, 1)
+            leaps = leaps.learn(history.sighting, window, effective)
         blank = jax.tree.map(jnp.zeros_like, record)
-        return self.replace(sampler=sampler, betas=betas), (rows, blank)
+        return self.replace(sampler=sampler, betas=betas, leaps=leaps), Notes(rows, blank, seen)
 
     def end_tuning(self) -> Self:
-        return self.replace(sampler=self.sampler.end_tuning(), placing=False)
+        leaps = self.leaps and self.leaps.end_tuning()
+        return self.replace(sampler=self.sampler.end_tuning(), leaps=leaps, placing=False)
 
     def verdicts(self, memory: Ladder) -> Iterator[Verdict]:
         trips = memory.record.round_trips.astype(np.float32)
