@@ -5,17 +5,26 @@ The covariance S that minimises the Fisher divergence to the target solves S Cov
 points, mixed or not, which is why warm-up can be short.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jmcmc.adaptation.metric import Dense, Diagonal, LowRank, Metric, matmul, root_mean_square
+from jmcmc.adaptation.metric import (
+    DENSE_ALWAYS,
+    Dense,
+    Diagonal,
+    LowRank,
+    Metric,
+    matmul,
+    root_mean_square,
+)
 from jmcmc.adaptation.windows import deviations
 from jmcmc.core import random
 from jmcmc.core.pytree import select
 from jmcmc.core.sampler import Window
 
+_UNITS_ARE_KNOWN = 0.15
 _CHAINS_HAVE_MET = 0.5
 # A low-rank direction is used only if its scale is wrong by more than this.
 _WORTH_STRETCHING = 1.4
@@ -44,8 +53,8 @@ def learn(
     x, g = x / scale, g * scale
     new: Metric
     if isinstance(metric, Dense):
-        root, inverse = _balance(x, g, count)
-        new, white = Dense(scale[:, None] * root), matmul(x, inverse.T)
+        root, inverse = _dense(metric, scale, x, g, count, window)
+        new, white = Dense(scale[:, None] * root, inverse / scale), matmul(x, inverse.T)
     elif isinstance(metric, LowRank):
         basis, stretch = _directions(x, g, count, metric.basis)
         new = LowRank(scale, basis, stretch)
@@ -75,20 +84,45 @@ def _scales(spread: jax.Array, sway: jax.Array, slope: jax.Array, stride: jax.Ar
     return jnp.where((spread > 0) & (sway > 0), jnp.minimum(balanced, 1e4 * spread), beyond)
 
 
+def is_starved(metric: Metric, draws: Any) -> Any:
+    """Whether so many draws are too few to be worth a large dense metric's decompositions."""
+    dimension = len(jax.tree.leaves(metric)[0])
+    return isinstance(metric, Dense) and dimension > DENSE_ALWAYS and draws <= dimension
+
+
+def _dense(
+    previous: Dense, scale: jax.Array, x: jax.Array, g: jax.Array, count: jax.Array, window: Window
+) -> tuple[jax.Array, jax.Array]:
+    """Correct the previous metric, so that what a window cannot see is kept from earlier ones."""
+    identity = jnp.eye(len(scale), dtype=scale.dtype)
+    base = previous.factor / scale[:, None], previous.inverse * scale
+    base, undo = select(window.start >= _UNITS_ARE_KNOWN, base, (identity, identity))
+
+    def corrected() -> tuple[jax.Array, jax.Array]:
+        root, inverse = _balance(matmul(x, undo.T), matmul(g, base), count)
+        return matmul(base, root), matmul(inverse, undo)
+
+    starved = is_starved(previous, count)
+    if starved is False:
+        return corrected()
+    return jax.lax.cond(starved, lambda: (identity, identity), corrected)
+
+
 def _balance(x: jax.Array, g: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A with A.T Cov(g) A = inv(A) Cov(x) inv(A).T, and its inverse."""
     dimension = x.shape[1]
     identity = jnp.eye(dimension, dtype=x.dtype)
     # The same ridge on both leaves unseen directions alone. With few draws, that is most of them.
     rounding = 8 * jnp.finfo(x.dtype).eps * dimension**0.5
-    ridge = jnp.maximum(0.1 * (dimension / count) ** 4, rounding)
-
-    def covariance(rows: jax.Array) -> jax.Array:
-        product = matmul(rows.T, rows) / count
-        return product + jnp.minimum(ridge, 0.1) * jnp.trace(product) / dimension * identity
-
-    lower = jnp.linalg.cholesky(covariance(g))
-    values, vectors = jnp.linalg.eigh(matmul(lower.T, matmul(covariance(x), lower)))
+    covariances = [matmul(rows.T, rows) / count for rows in (x, g)]
+    sizes = [jnp.trace(covariance) / dimension for covariance in covariances]
+    ridge = 0.1 * jnp.minimum(dimension / count, 1) ** 4 * jnp.sqrt(sizes[0] * sizes[1])
+    of_x, of_g = (
+        covariance + jnp.maximum(ridge, rounding * size) * identity
+        for covariance, size in zip(covariances, sizes, strict=True)
+    )
+    lower = jnp.linalg.cholesky(of_g)
+    values, vectors = jnp.linalg.eigh(matmul(lower.T, matmul(of_x, lower)))
     sds = jnp.maximum(values, rounding * values[-1]) ** 0.25
     root = jax.scipy.linalg.solve_triangular(lower.T, vectors * sds, lower=False)
     return root, matmul(lower, vectors / sds).T

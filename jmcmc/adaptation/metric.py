@@ -11,7 +11,7 @@ from jmcmc.core.staging import full_precision
 
 FORMS = ("diagonal", "dense", "low_rank")
 # A dense metric is always worth its cost up to here, and never past `_DENSE_LIMIT`.
-_DENSE_ALWAYS = 64
+DENSE_ALWAYS = 64
 _DENSE_LIMIT = 1024
 
 
@@ -51,9 +51,10 @@ class Diagonal(Metric):
 
 
 class Dense(Metric):
-    """A = factor."""
+    """A = factor. Learning from gradients keeps its `inverse` too."""
 
     factor: Any
+    inverse: Any = None
 
     def color(self, white: jax.Array) -> jax.Array:
         return matmul(self.factor, white)
@@ -94,7 +95,7 @@ def root_mean_square(rows: jax.Array, count: Any) -> jax.Array:
 
 def is_dense_affordable(dimension: int, cost: int) -> bool:
     """Whether d x d products are cheap, by themselves or beside a density of this cost."""
-    return dimension <= _DENSE_ALWAYS or (dimension <= _DENSE_LIMIT and dimension**2 <= 2 * cost)
+    return dimension <= DENSE_ALWAYS or (dimension <= _DENSE_LIMIT and dimension**2 <= 2 * cost)
 
 
 def identity(form: str, dimension: int, dtype: Any, cost: int = 0) -> Metric:

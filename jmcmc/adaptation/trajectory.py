@@ -5,6 +5,7 @@ that carries a draw to an independent one. So the length follows the widest dire
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,6 @@ MAX_STEPS = 1024
 _POWER_ITERATIONS = 8
 # The width that noise alone gives a round target.
 _ROUND_ENOUGH = 1.15
-_JITTER = 0.35
 
 
 def width(white: jax.Array, widest: jax.Array, window: Window) -> jax.Array:
@@ -47,16 +47,21 @@ def length(width: jax.Array) -> jax.Array:
     return math.pi / 2 * width * jnp.clip(1 + 2.5 * (width - _ROUND_ENOUGH), 1, 2)
 
 
-def step_limit(length: jax.Array, force: jax.Array, window: Window) -> jax.Array:
+def step_limit(length: jax.Array, force: jax.Array, starved: Any, window: Window) -> jax.Array:
     """The most leapfrog steps that are worth taking next, where the force is typically `force`.
 
-    Early on, the metric is too poor for long trajectories to pay. And steps so short that the
+    Early on, or while it is `starved` of draws, the metric is too poor for long paths to pay.
+    And steps so short that the
     force hardly acts cannot be what is rejected: walls and jumps are, and need shorter paths.
     """
-    return jnp.clip(jnp.minimum(16 * length * force, 4 * 2 ** (16 * window.end)), 1, MAX_STEPS)
+    early = jnp.where(starved & (window.end < 0.6), 4, 4 * 2 ** (16 * window.end))
+    return jnp.clip(jnp.minimum(16 * length * force, early), 1, MAX_STEPS)
 
 
-def jitter(count: jax.Array) -> jax.Array:
-    """A factor near 1 that all chains share at a step. Golden-ratio strides spread it evenly."""
-    turn = (count * jnp.uint32(0x9E3779B9)).astype(jnp.int32).astype(jnp.float32) * 2.0**-31
-    return 1 + _JITTER * turn
+def jittered(length: jax.Array, count: jax.Array) -> jax.Array:
+    """The length that all chains share at a step. Golden-ratio strides spread it evenly.
+
+    Paths of a half period only flip a round direction's sign, so longer ones vary more.
+    """
+    turn = (count * jnp.uint32(0x9E3779B9)).astype(jnp.int32).astype(length.dtype) * 2.0**-31
+    return length + turn * jnp.clip(length - 1.1, 0.3 * length, 0.7 * length)

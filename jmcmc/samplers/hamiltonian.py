@@ -139,7 +139,11 @@ class Hamiltonian(Unconstrained):
         return [f"{type(self).__name__}'s {name}" for name in self.unset()]
 
     def warmup_steps(self, target: Target, position: PyTree, chains: int) -> int:
-        return 300 if chains >= 4 else 600
+        dimension = target.dimension(position)
+        affordable = self.form is None and metrics.is_dense_affordable(dimension, target.cost)
+        # A dense metric needs a window of more draws than dimensions, by about half way.
+        dense = self.metric is None and (self.form == "dense" or affordable)
+        return max(300 if chains >= 4 else 600, dense * 20 * dimension // chains)
 
     def begin_tuning(self, target: Target, position: PyTree) -> Self:
         dimension, dtype = target.dimension(position), float_dtype(position)
@@ -148,6 +152,8 @@ class Hamiltonian(Unconstrained):
             metric = first_metric(target, position, "low_rank")
         elif metric is None:
             metric = metrics.identity(str(self.form), dimension, dtype, target.cost)
+        if self.metric is None and isinstance(metric, metrics.Dense):
+            metric = metric.replace(inverse=metric.factor)
         step_size = np.asarray(_first_step(dimension), dtype)
         step_size = step_size if self.step_size is None else self.step_size
         return self.replace(step_size=step_size, metric=metric, tuning=self.unset())

@@ -62,7 +62,7 @@ class HMC(Hamiltonian):
 
     steps: Any
     length: Any
-    tolerated_roughness: ClassVar[float] = 0.03
+    tolerated_roughness: ClassVar[float] = 0.008
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class HMC(Hamiltonian):
         """How many leapfrog steps to take at step `count`, and their size."""
         if self.steps is not None:
             return self.steps, self.step_size
-        length = self.length * trajectory.jitter(count)
+        length = trajectory.jittered(self.length, count)
         steps = jnp.clip(jnp.ceil(length / self.step_size), 1, 2 * trajectory.MAX_STEPS)
         return steps.astype(np.int32), jnp.minimum(length / steps, self.step_size)
 
@@ -170,7 +170,8 @@ class HMC(Hamiltonian):
         # The last window is the shortest of the late ones, so it only confirms the one before.
         length = jnp.where(window.end >= 1, jnp.maximum(length, self.length), length)
         force = jnp.sqrt((jax.vmap(self.metric.pull)(notes.gradient) ** 2).sum(1).mean())
-        limit = trajectory.step_limit(length, force, window)
+        starved = fisher.is_starved(self.metric, window.steps * len(notes.gradient))
+        limit = trajectory.step_limit(length, force, starved & ("metric" in self.tuning), window)
         return self.replace(length=jnp.minimum(length, limit * self.step_size).astype(length.dtype))
 
 
