@@ -22,6 +22,7 @@ from jmcmc.core.target import Target
 from jmcmc.gradients.derivative import derivative
 from jmcmc.gradients.estimate import Estimate
 from jmcmc.gradients.expectation import expectation, relative_log_normalizer
+from jmcmc.gradients.normalizer import log_normalizer
 from jmcmc.markov import MarkovChain
 from jmcmc.run.result import Result
 from jmcmc.run.sample import sample, warmup
@@ -79,6 +80,7 @@ __all__ = [
     "integer",
     "interval",
     "kernel",
+    "log_normalizer",
     "ordered",
     "positive",
     "real",

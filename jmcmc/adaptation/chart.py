@@ -25,7 +25,7 @@ class Views(NamedTuple):
     log_slopes: jax.Array
 
     def charted(self, chart: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The point with the entries that `chart` marks in the user's units, and the log Jacobian."""
+        """With the entries that `chart` marks in the user's units; and the log Jacobian."""
         log_jacobian = jnp.where(chart, self.log_slopes, 0).sum(-1)
         return jnp.where(chart, self.natural, self.free), log_jacobian
 

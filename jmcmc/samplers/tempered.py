@@ -174,7 +174,7 @@ class Tempered(Sampler):
                 state = _flagged_within(state, faults)
             if self.leaps is not None:
                 replicas = self._leap(random.fold(key, warm + 1), target, replicas)
-            measures = self.measure(replicas)
+            measures = self.measure(replicas, record)
             replicas, returned = replicas.swap(key, self.betas, odd)
             return state.replace(
                 memory=Ladder(replicas, ~odd, record.add(measures, returned))
@@ -204,8 +204,8 @@ class Tempered(Sampler):
         base = jnp.where(logdensity > -np.inf, base, 0)
         return replicas.with_row(-1, position, logdensity, base), Fault.BAD_REFERENCE.when(broken)
 
-    def measure(self, replicas: Replicas) -> dict[str, jax.Array]:
-        """What each chain averages over its scans."""
+    def measure(self, replicas: Replicas, record: Record | None) -> dict[str, jax.Array]:
+        """What each chain averages over its scans. `record` is its account so far, if any."""
         return {
             "swaps": jnp.exp(jnp.minimum(replicas.log_swap_ratios(self.betas), 0)),
             "possible": (replicas.target[1:] > -np.inf).astype(self.betas.dtype),
@@ -229,7 +229,7 @@ class Tempered(Sampler):
             replicas = jax.vmap(replica)(ladder.replicas.positions, ladder.replicas.cooling)
             ladder = ladder._replace(replicas=replicas.with_row(0, *cold[:3]))
         if ladder.record is None:
-            ladder = ladder._replace(record=Record.blank(self.measure(ladder.replicas)))
+            ladder = ladder._replace(record=Record.blank(self.measure(ladder.replicas, None)))
         sampler = take(self.sampler, 0) if self.stacked else self.sampler
         faults = sampler.init(target, state.replace(memory=None)).info.faults
         return state.replace(memory=ladder).flagged(faults)

@@ -1,0 +1,153 @@
+"""`jm.log_normalizer`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmcmc.core import random
+from jmcmc.core.errors import SamplingError
+from jmcmc.core.kernel import Kernel
+from jmcmc.core.pytree import PyTree, is_traced, select, take
+from jmcmc.core.sampler import Sampler, blank_info
+from jmcmc.core.seal import frozen
+from jmcmc.core.state import State
+from jmcmc.core.target import Target
+from jmcmc.gradients import bridges
+from jmcmc.gradients.estimate import Estimate
+from jmcmc.gradients.expectation import _begin, _reported, estimate_from
+from jmcmc.run import health
+from jmcmc.run.default import default_sampler
+from jmcmc.run.result import Result
+from jmcmc.run.setup import prepare
+from jmcmc.samplers import settings
+from jmcmc.samplers.conditional import MISMATCH_LIMIT, Conditional
+from jmcmc.samplers.tempered import Tempered
+
+_AUDIT_CHAINS, _AUDIT_STEPS = 32, 256
+_UNCOVERED = (
+    "The reference does not cover the target: its log-density is not finite at {share:.2%} of the "
+    "target's draws. Use a reference that is positive wherever the target is, such as the prior."
+)
+_MISMATCH = (
+    "The reference's draws disagree with its log-density, by {score:.0f} standard errors. They "
+    "must be one distribution, whose log-density is -inf wherever it never draws."
+)
+
+
+def log_normalizer(
+    key: Any,
+    logdensity: Any,
+    init: Any,
+    sampler: Sampler | None = None,
+    *,
+    reference: Any,
+    transport: bool = False,
+    **options: Any,
+) -> Estimate:
+    """log Z, the log of the integral or sum of `exp(logdensity)`: a model's log evidence.
+
+    It tempers from `reference` to the target. Derivatives are those of
+    `jm.relative_log_normalizer`, and `jm.derivative` gives them error bars.
+
+    Args:
+        key: a JAX key.
+        logdensity: position -> scalar, with all the constants that Z should have.
+        init: as for `jm.sample`. An earlier `Estimate` carries its chains on, with no warm-up.
+        sampler: for each rung; or a `jm.Tempered`, to set its rungs. Left out, one is chosen.
+        reference: a pair `(draw, logdensity)` for a normalised distribution that is positive
+            wherever the target is, in the user's units. The prior will do, if it is proper.
+        transport: as for `jm.expectation`.
+        options: those of `jm.expectation`.
+
+    Raises:
+        SamplingError: the reference does not cover the target, or the draws are invalid.
+
+    Warns:
+        SamplingWarning: the estimate is in doubt, and its `ok` is false.
+
+    >>> normal = jax.random.normal, jax.scipy.stats.norm.logpdf
+    >>> log_z = log_normalizer(jax.random.key(0), lambda x: -x**4, 0.0, reference=normal)
+    >>> round(float(log_z.value), 1)
+    0.6
+    """
+    support, chains = options.get("support"), options.get("chains")
+    plain = prepare(key, logdensity, init, sampler, support, chains, None, "auto")
+    draws = settings.whole(options.get("draws", 1000), "draws")
+    thin = settings.whole(options.get("thin", 1), "thin")
+    if sampler is None:
+        sampler = plain.start.kernel.sampler
+        if getattr(sampler, "reference", None) is None:  # No ladder of this kind to carry on.
+            sampler = default_sampler(plain.start.kernel.target, plain.example)
+    tempered = _tempered(sampler, reference)
+    bridged = bridges.Bridged.of(tempered, plain.chains, draws, thin)
+    setup, finish = _begin(key, logdensity, init, bridged, transport, **options)
+    result = _checked(finish(), frozen(setup.start.key), setup.example)
+
+    estimate = estimate_from(setup.start.kernel.target, None, result, transport)
+    whole, shifts = bridges.log_ratio(
+        result.kernel.sampler.betas,  # type: ignore[attr-defined]
+        result.state.memory.record,
+        draws,
+    )
+    relative = estimate.jackknife
+    total = relative._replace(whole=relative.whole + whole, shifts=relative.shifts + shifts)
+    return _reported(estimate.with_statistic(total))
+
+
+def _tempered(sampler: Sampler, reference: Any) -> Tempered:
+    if reference is None:
+        raise TypeError("log_normalizer needs reference=(draw, logdensity), such as the prior.")
+    if not isinstance(sampler, Tempered):
+        return Tempered(sampler, reference=reference)
+    if sampler.betas is not None and sampler.reference is None:
+        raise ValueError(
+            "These rungs stop short of any reference. Give Tempered the same reference=, or give "
+            "log_normalizer a sampler whose rungs are left to warm-up."
+        )
+    return sampler.replace(reference=Tempered(sampler.sampler, reference=reference).reference)
+
+
+def _checked(result: Result, key: jax.Array, example: PyTree) -> Result:
+    """`result`, with verdicts on its reference. Raises if that is known to be unfit."""
+    draw, logdensity = result.kernel.sampler.reference  # type: ignore[attr-defined]
+    target = Target(logdensity, result.kernel.target.support)
+    exact = Conditional(lambda key, _: draw(key)).bind(target, example)
+    audited = Kernel(target, exact.begin_tuning(target, example))
+    score = _audit(audited, key, take(result.state.position, 0))
+    share = result.state.memory.record.means["uncovered"].mean()
+    checks = (
+        health.Check(share > 0, {"share": share}, "uncovered", health.INVALID, sentence=_UNCOVERED),
+        health.Check(
+            score > MISMATCH_LIMIT,
+            {"score": score},
+            "reference",
+            health.DOUBTFUL,
+            sentence=_MISMATCH,
+        ),
+    )
+    result = result.replace(checks=result.checks + checks)
+    if not is_traced(result.checks) and result.failed(health.INVALID):
+        raise SamplingError(" ".join(result.sentences(health.INVALID)), result)
+    return result
+
+
+@jax.jit
+def _audit(kernel: Kernel, key: jax.Array, position: PyTree) -> jax.Array:
+    """By how many standard errors a `Conditional`'s draws disagree with its target."""
+    sampler: Any = kernel.sampler
+    if not sampler.auditing:
+        return jnp.zeros((), np.float32)
+
+    def of_chain(chain: jax.Array) -> Any:
+        def step(number: jax.Array, notes: Any) -> Any:
+            own = random.fold(random.fold(key, 0, random.MAX_CHAINS - 1), number, chain)
+            moved, new = sampler.explore(own, kernel.target, state, notes, None)
+            # A reference may reach beyond the support. Such draws are no evidence either way.
+            return select(moved.info.accepted, new, notes)
+
+        return jax.lax.fori_loop(0, _AUDIT_STEPS, step, sampler.notes(kernel.target, state))
+
+    state = State(position, kernel.target(position), jnp.zeros((), np.uint32), blank_info(sampler))
+    return sampler.pool(jax.vmap(of_chain)(jnp.arange(_AUDIT_CHAINS)), None, None)[0].mismatch
