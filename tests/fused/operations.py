@@ -253,6 +253,11 @@ def control_flow(v):
         rows = lax.cond(k % 2 == 0, lambda: rows.at[k // 2].set(z), lambda: rows)
         return rows, jnp.sin(z) + rows[k // 3]
 
+    def only_in_branches():
+        s, y = lax.fori_loop(0, 3, lambda k, x: (x[0] + x[1][k], x[1] * 2), (v.s, jnp.cos(v.y)))
+        first = lax.cond(v.tall[0, 0] > 0, lambda: y.at[0].set(s), lambda: -v.y)
+        return s, first, lax.cond(v.tall[0, 0] > 0, lambda: y + first, lambda: v.y)
+
     doubled = jax.custom_jvp(jnp.sin)
     doubled.defjvp(lambda x, dx: (jnp.sin(x[0]), 2 * dx[0]))
     return {
@@ -266,6 +271,7 @@ def control_flow(v):
         "same start": lax.fori_loop(0, 3, swap, (jnp.exp(v.y),) * 2),
         "sweep": lax.fori_loop(0, 20, sweep, v.y),
         "rows": lax.fori_loop(0, 7, keep_rows, (jnp.zeros((4, 37), v.s.dtype), v.z)),
+        "only in a branch": only_in_branches(),
         "custom": jax.grad(lambda s: jax.checkpoint(doubled)(s * v.y).sum())(v.s),
     }
 

@@ -19,12 +19,13 @@ class Program:
         self.rng, self.pool, self.position = np.random.default_rng(seed), list(pool), position
         self.moves = [self.mix, self.normalise, self.product, self.cut, self.join, self.patch]
         self.moves += [self.look_up, self.scatter, self.running, self.rearrange]
-        self.moves += [self.loop, self.branch] * (depth < 2)
+        self.moves += [self.loop, self.branch] * (2 - depth)
         self.turn, self.depth = turn, depth
 
     def grow(self, count):
         for _ in range(count):
-            self.pool.append(self.choose(self.moves)(self.choose(self.pool[-4:])))
+            new = self.choose(self.moves)(self.choose(self.pool[-4:]))
+            self.pool.append(new)
         return self.pool[-count:]
 
     def choose(self, options):
@@ -88,7 +89,9 @@ class Program:
         def body(k, pair):
             return pair[1].at[k].set(0.5), jnp.resize(self.inner(seed, *pair), x.shape)
 
-        return sum(lax.fori_loop(0, 2 + self.turn % 2, body, (x, y))) / 2
+        first, second = lax.fori_loop(0, 2 + self.turn % 2, body, (x, y))
+        self.pool.append(first)
+        return second
 
     def branch(self, x):
         seed = self.rng.integers(1000)

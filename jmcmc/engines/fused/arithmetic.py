@@ -169,5 +169,6 @@ ELEMENTWISE: dict[str, Callable[..., Node]] = {
 COST = {
     **dict.fromkeys((*LIBRARY.values(), "pow", "fmod"), 16),
     **dict.fromkeys(("divide", "remainder", "sqrt", "rsqrt"), 4),
+    "hash": 80,
     **dict.fromkeys(("index", "affine", "bounded", "bitcast", "result", "negate"), 0),
 }

@@ -1,6 +1,7 @@
 // The prelude for CUDA: one chain is LANES threads. A block is one warp, or else one chain.
 
 #define FUNCTION static __device__ __forceinline__
+#define SUBROUTINE FUNCTION
 #define LIBM(name) ::name
 #define MEMCPY memcpy
 #include "common.h"

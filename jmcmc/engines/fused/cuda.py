@@ -81,12 +81,13 @@ class Cuda:
 
     def cycles(self, program: Program, chains: int, lanes: int) -> float:
         """A rough time for one step of all chains."""
-        instructions = sum(work * -(-extent // lanes) for extent, work in program.work.items())
+        in_loops = sum(work * -(-n // lanes) for n, work in program.work.items() if n > 1)
         steps = math.log2(min(lanes, WARP)) + (lanes > WARP) * (4 + lanes / WARP)
-        instructions += 3 * steps * program.exchanges
-        # A lone warp waits some cycles for each result. A core issues four instructions a cycle.
-        warps = chains * lanes / WARP
-        return instructions * (3 + warps / (4 * self.cores))
+        serial = program.work[1] + 4 * steps * program.exchanges
+        # A core issues four instructions a cycle. A lone warp waits some cycles for each result,
+        # though less in a loop, whose turns overlap.
+        queue = chains * lanes / WARP / (4 * self.cores)
+        return serial * (3 + queue) + in_loops * (1 + queue / 2)
 
     def lanes(self, program: Program, chains: int) -> int:
         return self.fixed_lanes or min(LANES, key=functools.partial(self.cycles, program, chains))
@@ -149,6 +150,7 @@ class Cuda:
         source = (
             f"constexpr int LANES = {lanes}, CHAINS = {chains};",
             '#include "cuda.h"',
+            program.functions,
             f"#define SPILLED scratch + blockIdx.x * {spilled}ll",
             f'extern "C" __global__ void __launch_bounds__(BLOCK) run({", ".join(parameters)}) {{',
             *("PLACE;", *lines, program.body, "}"),

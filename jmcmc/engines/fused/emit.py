@@ -104,6 +104,8 @@ class Emitter(Writer):
                     self.while_(node, dying)
                 case "case":
                     self.case(node)
+                case "hash":
+                    self.results[node] = self.call(node)
                 case "result":
                     self.names[node] = self.results[node.args[0]][node.attr]
                 case _:

@@ -1,6 +1,7 @@
 // The prelude for the host: one chain is one thread, and a parallel loop works on vectors.
 
 #define FUNCTION static inline __attribute__((always_inline))
+#define SUBROUTINE static __attribute__((noinline))
 #define LIBM(name) __builtin_##name
 #define MEMCPY __builtin_memcpy
 #include "common.h"

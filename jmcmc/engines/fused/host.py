@@ -77,7 +77,7 @@ def _cores() -> int:
 def source(program: Program) -> tuple[str, int]:
     """The kernel, and the bytes of scratch memory that it needs."""
     pack = program.pack
-    lines = ['#include "host.h"']
+    lines = ['#include "host.h"', program.functions]
     if pack:
         lines += [
             f"constexpr int W = vector_width({pack.width}, {pack.bits});",

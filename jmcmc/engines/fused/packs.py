@@ -59,7 +59,7 @@ def _varying(roots: Sequence[Node], per_chain: Container[int]) -> set[Node] | No
                 for source in (node.args[k], node.args[len(params) + k], params[0]):
                     affects[source].append(param)
             parts += params
-        elif node.op == "result":
+        elif node.op == "result" and node.args[0].op != "hash":
             control, k = node.args[0], node.attr
             is_loop = control.op == "while"
             for source in [control.attr[k]] if is_loop else control.args[1 + k :: control.attr]:

@@ -39,6 +39,7 @@ class Input(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    functions: str
     body: str
     inputs: list[Input]
     outputs: list[Array]
@@ -81,6 +82,10 @@ def build(
     emitter, pack = packed or (emitter, None)
     results = [*signature.carry, *(((capacity, *shape), t) for shape, t in signature.record)]
     return Program(
+        functions="\n".join(
+            f"template <class Word> SUBROUTINE void {name}{text}"
+            for text, name in emitter.functions.items()
+        ),
         body="\n".join(emitter.lines),
         inputs=[
             Input(

@@ -12,7 +12,8 @@ only `free` variables: the loops that it has to be inside. Besides arithmetic, t
     reduce                  (term,) combined over all `bound` indices
     while                   (*initial values, *next values, *stores to outputs)
     case                    (selector, *results of the first branch, *of the second, ...)
-    result                  one result of a `while` or a `case`
+    hash                    (*words,) passed to a function that is kept out of line
+    result                  one result of a `while`, a `case` or a `hash`
 """
 
 import contextlib

@@ -76,12 +76,19 @@ def order(roots: Sequence[Node], known: Container[Node]) -> list[Statement]:
         roots, lambda n: n not in known, lambda n: n.args[:1] if n.op == "case" else operands(n)
     )
     here = set(pending)
-    needs = {
-        node: _walk(operands(node), lambda n: n not in here and n not in known, operands)[1]
-        if node.op == "case"
-        else list(dict.fromkeys(operands(node)))
-        for node in pending
-    }
+    needs = {node: list(dict.fromkeys(operands(node))) for node in pending}
+
+    def left_to_branch(node: Node) -> bool:
+        source = node.args[0] if node.op == "result" else node
+        return node not in known and node not in here and source not in here
+
+    for case in [node for node in pending if node.op == "case"]:
+        needs[case] = _walk(operands(case), left_to_branch, operands)[1]
+        for result in needs[case]:
+            if result not in needs and result not in known:  # Its siblings are computed here.
+                needs[result] = [result.args[0]]
+                pending.append(result)
+    here.update(pending)
     readers = Counter(need for node in pending for need in needs[node] if need.size is not None)
     statements: list[Statement] = []
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jmcmc.engines.fused import algorithms, arithmetic, control, indexing, scalar
+from jmcmc.engines.fused import algorithms, arithmetic, control, hashes, indexing, scalar
 from jmcmc.engines.fused.read import Block, Op
 from jmcmc.engines.fused.scalar import Index, Node, Unsupported, apply, const, make
 from jmcmc.engines.fused.tensor import (
@@ -47,6 +47,7 @@ _ONE_RESULT: dict[str, Callable[..., Tensor]] = {
     "triangular_solve": algorithms.triangular_solve,
 }
 _EFFORT = {name: arithmetic.COST[function] for name, function in arithmetic.LIBRARY.items()}
+_EFFORT["call"] = arithmetic.COST["hash"]
 
 
 class Signature(NamedTuple):
@@ -113,7 +114,7 @@ class Translator:
         values.update(zip(block.params, args, strict=True))
         for op in block.ops:
             operands = [values[number] for number in op.operands]
-            if op.name == "call":
+            if op.name == "call" and not hashes.definition(op, operands):
                 results = self.run(op.regions[0], operands)
             else:
                 results = self.timed(op, operands, values)
@@ -145,7 +146,7 @@ class Translator:
                 elif all(x.size == 1 for x in args) and op.name != "iota":
                     result.sources = frozenset()
                 alike = [x for x in args if x.small == result.small]
-                if not op.regions or op.name == "reduce":
+                if not op.regions or op.name in ("reduce", "call"):
                     result.height = 1 + max((x.height for x in alike), default=0)
                 shrunk = result.small and len(alike) < len(args)
                 if result.size == 1 or shrunk or result.height > TALLEST:
@@ -168,6 +169,8 @@ class Translator:
         match op.name, args:
             case "constant", _:
                 return [self.constant(op.attrs["value"], op.shapes[0], op.dtypes[0])]
+            case "call", _:
+                return hashes.call(op, args)
             case "AllocateBuffer", _:
                 return [full(op.shapes[0], op.dtypes[0], 0)]
             case "while", _:
@@ -245,13 +248,25 @@ def _is_pass(op: Op, args: Sequence[Tensor]) -> bool:
     if op.name in ("reduce", "dot_general"):
         axes = op.attrs.get("dimensions") or op.attrs.get("lhs_contracting_dimensions", ())
         return math.prod(args[0].shape[axis] for axis in axes) > SMALL
-    has_loop = bool(op.regions) or op.name in ("cholesky", "triangular_solve")
+    has_loop = op.name in (
+        "while",
+        "scatter",
+        "sort",
+        "reduce_window",
+        "cholesky",
+        "triangular_solve",
+    )
     return op.name == "case" or (has_loop and not all(x.small for x in args))
 
 
 def _elementwise_operands(op: Op, args: Sequence[Tensor]) -> Sequence[Tensor]:
     """The operands of which each element of the result needs just its own."""
-    if op.name in arithmetic.ELEMENTWISE or op.name in ("compare", "convert", "bitcast_convert"):
+    if op.name in arithmetic.ELEMENTWISE or op.name in (
+        "compare",
+        "convert",
+        "bitcast_convert",
+        "call",
+    ):
         return [x for x in args if x.size > 1]
     if op.name in ("reshape", "broadcast_in_dim", "gather"):
         return args[-1:] if args[-1].size == math.prod(op.shapes[0]) else ()

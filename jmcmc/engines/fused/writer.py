@@ -9,7 +9,7 @@ from jmcmc.engines.fused import scalar
 from jmcmc.engines.fused.arithmetic import COST, bits
 from jmcmc.engines.fused.scalar import Node
 
-_INFIX = {
+INFIX = {
     **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "remainder": "%"},
     **{"and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>"},
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
@@ -43,6 +43,7 @@ class Writer:
         self.varying = varying  # nodes that are vectors even outside a parallel loop
         self.lines: list[str] = []
         self.count = 0
+        self.functions: dict[str, str] = {}  # names, by definition
         self.inputs: dict[Node, str] = {}
         self.names: dict[Node, str] = {}
         self.in_vectors: set[str] = set()
@@ -113,12 +114,22 @@ class Writer:
             text = self.operation(node.op, node.dtype, args, vector)
         return self.declare(node.dtype, text, vector)
 
+    def call(self, node: Node) -> list[str]:
+        text, count = node.attr
+        vector = any(map(self.is_vector, node.args))
+        self.work[self.extent] += self.weight * COST[node.op]
+        function = self.functions.setdefault(text, f"hash{len(self.functions)}")
+        results = [self.declare(node.dtype, "{}", vector) for _ in range(count)]
+        args = [*(self.value(arg, vector) for arg in node.args), *results]
+        self.line(f"{function}<{self.type(node.dtype, vector)}>({', '.join(args)});")
+        return results
+
     def operation(self, op: str, dtype: str, args: Sequence[str], vector: bool) -> str:
         type_ = self.type(dtype, vector)
         if dtype[0] == "i" and not vector and op in ("add", "subtract", "multiply", "negate"):
             args = [f"u{max(32, bits(dtype))}({arg})" for arg in args]  # These wrap around.
-        if op in _INFIX:
-            text = f"{args[0]} {_INFIX[op]} {args[1]}"
+        if op in INFIX:
+            text = f"{args[0]} {INFIX[op]} {args[1]}"
             return f"convert<Mask>({text})" if vector and op in scalar.COMPARISONS else text
         match op, vector:
             case "bounded", _:
