@@ -32,7 +32,9 @@ class Statistics(NamedTuple):
     chain_sd: Array  # (chain, quantity)
 
 
-def statistics(draws: ArrayLike, anchor: ArrayLike | None = None) -> Statistics:
+def statistics(
+    draws: ArrayLike, anchor: ArrayLike | None = None, *, ranked: bool = True
+) -> Statistics:
     """Summarise draws shaped (chain, draw, quantity).
 
     `anchor`, shaped (chain, quantity), is where each chain was well before its first draw. With
@@ -45,6 +47,9 @@ def statistics(draws: ArrayLike, anchor: ArrayLike | None = None) -> Statistics:
 
     For `MANY_CHAINS` or more of under 32 draws, sample sizes come from the scatter of the chains'
     means, which needs only one draw a chain.
+
+    `ranked=False` sorts nothing, which under `jit` on a CPU is many times faster. There are then
+    no quantiles, and split R-hat and all the sample sizes are those of the mean.
     """
     array = as_draws(draws)
     if array.ndim != 3 or not array.size:
@@ -52,7 +57,8 @@ def statistics(draws: ArrayLike, anchor: ArrayLike | None = None) -> Statistics:
             f"draws must have shape (chain, draw, quantity) with at least one quantity, but got "
             f"{array.shape}. Reshape it, as in draws.reshape(chains, draws, -1)."
         )
-    return dispatch(_statistics, array, as_anchor(anchor, array.shape[::2]))
+    summarise = _statistics if ranked else _without_ranks
+    return dispatch(summarise, array, as_anchor(anchor, array.shape[::2]))
 
 
 def as_anchor(anchor: Any, shape: tuple[int, ...]) -> Array | None:
@@ -120,6 +126,23 @@ def _statistics(backend: Backend, draws: Array, anchor: Array | None) -> Statist
         rhat=rhat,
         quantiles=xp.where(finite, quantiles.T, xp.nan),
     )
+
+
+def _without_ranks(backend: Backend, draws: Array, anchor: Array | None) -> Statistics:
+    xp = backend.xp
+    chains, count, _ = draws.shape
+    whole = from_moments(xp, moments.chain_moments(backend, draws), count, anchor)
+    if count < series.FEWEST_DRAWS:
+        return whole
+
+    def of_block(block: Array) -> tuple[Array, Array | None]:
+        halves = series.rescale(xp, series.split(xp, backend.rows(block)))
+        rhat = moments.scale_reduction(xp, *moments.mean_and_variance(backend, halves), count // 2)
+        return rhat, series.effective_size(backend, halves) if chains < MANY_CHAINS else None
+
+    rhat, size = backend.in_blocks(of_block, draws, 2)
+    size = whole.ess_bulk if size is None else size
+    return whole._replace(mcse=whole.sd / xp.sqrt(size), ess_bulk=size, ess_tail=size, rhat=rhat)
 
 
 def _from_ranks(backend: Backend, rows: Array) -> tuple[Array, Array, Array]:

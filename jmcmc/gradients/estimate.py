@@ -13,6 +13,7 @@ from jmcmc.core.pytree import Frozen, PyTree, as_arrays, is_traced, take
 from jmcmc.core.seal import seal
 from jmcmc.gradients import guard
 from jmcmc.gradients.jackknife import Jackknife
+from jmcmc.gradients.packed import Packed, pack
 from jmcmc.run.result import Result
 
 _SENTENCES = {
@@ -36,7 +37,8 @@ class Estimate(Frozen):
     jackknife: Jackknife
     flaws: dict[str, Any]
     run: Result
-    draw_count: Any
+    verdict: Any
+    records: Packed
 
     @classmethod
     def of(cls, jackknife: Jackknife, result: Result, flaws: dict[str, Any]) -> Self:
@@ -45,7 +47,9 @@ class Estimate(Frozen):
         kernel = result.kernel.replace(signature=None)
         kernel = kernel.replace(target=type(kernel.target)(None, kernel.target.support))
         run = result.replace(draws=None, info=None, logdensity=None, kernel=kernel, draw_count=0)
-        blank = cls(None, None, jackknife, flaws, run, np.int32(result.draw_count))
+        records = pack((result.checks, result.tally, np.int32(result.draw_count)))
+        run = run.replace(checks=None, tally=None)
+        blank = cls(None, None, jackknife, flaws, run, np.bool_(True) & result.ok, records)
         return blank.with_statistic(jackknife)
 
     def with_statistic(self, jackknife: Jackknife) -> Self:
@@ -74,14 +78,14 @@ class Estimate(Frozen):
     @property
     def result(self) -> Result:
         """The run behind it: last states, tuning and `summary()`, but no draws or log-density."""
-        if is_traced(self.draw_count):
-            return self.run
-        return self.run.replace(draw_count=int(np.max(self.draw_count)))
+        checks, tally, count = self.records.unpack()
+        count = 0 if is_traced(count) else int(count.max())
+        return self.run.replace(checks=checks, tally=tally, draw_count=count)
 
     @property
     def ok(self) -> Any:
         """Whether no check found a problem. An array under `jit` and `vmap`."""
-        ok = self.run.ok & ~functools.reduce(operator.or_, self.flaws.values())
+        ok = self.verdict & ~functools.reduce(operator.or_, self.flaws.values())
         return ok if is_traced(ok) or ok.ndim else bool(ok)
 
     @property

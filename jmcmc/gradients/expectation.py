@@ -143,7 +143,7 @@ def _begin(
     earlier = getattr(init, "result", init)
     if isinstance(earlier, Result) and sampler is None:
         carry.refuse_stale_moves(earlier)
-    setup = prepare(key, logdensity, init, sampler, support, chains, warmup, engine)
+    setup = prepare(key, logdensity, earlier, sampler, support, chains, warmup, engine)
     count = setup.chains * settings.whole(draws, "draws")
     if not 2 <= count < 2**31:
         raise ValueError(f"An estimate needs from 2 to 2**31 draws in all, but got {count}.")
@@ -154,6 +154,8 @@ def _begin(
     start = frozen(setup.start)
     if isinstance(earlier, Result) and support is not None:
         start = carry.follow_supports(start, earlier)
+    # In a training loop, sorting each step's draws for R-hat would cost more than making them.
+    setup = setup._replace(ranked=bool(setup.warmup) or not isinstance(earlier, Result))
     return setup, lambda: run(setup._replace(start=start), draws, thin, None, True, progress)
 
 

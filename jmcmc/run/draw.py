@@ -209,7 +209,7 @@ def _joined(leaves: list[jax.Array], leading: int, dtype: Any) -> jax.Array:
     return jnp.concatenate(flat, -1)
 
 
-def summarise(drawn: Drawn, anchor: PyTree) -> diagnostics.Statistics:
+def summarise(drawn: Drawn, anchor: PyTree, ranked: bool = True) -> diagnostics.Statistics:
     """Statistics of every recorded quantity. `anchor` is a record from well before the first."""
     if drawn.running is not None:
         return diagnostics.running.statistics(drawn.running, anchor and side_by_side(anchor, 1))
@@ -225,6 +225,7 @@ def summarise(drawn: Drawn, anchor: PyTree) -> diagnostics.Statistics:
         diagnostics.statistics(
             side_by_side([leaves[n] for n in group], 2),
             anchor and side_by_side([anchors[n] for n in group], 1),
+            ranked=ranked,
         )
         for group in groups
         if any(leaves[n].size for n in group)

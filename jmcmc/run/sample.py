@@ -172,7 +172,7 @@ def _run(
     anchor = None
     if setup.chains >= diagnostics.MANY_CHAINS:
         anchor = jax.tree.leaves(warm.anchor if keep is None else _keep_all(keep, warm.anchor))
-    statistics = draw.summarise(drawn, anchor)
+    statistics = draw.summarise(drawn, anchor, setup.ranked)
     evidence = health.Evidence(
         warm.kernel,
         setup.example,

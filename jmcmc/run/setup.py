@@ -45,6 +45,8 @@ class Setup(NamedTuple):
     warmup: int
     shared_start: bool
     engine: str
+    # Whether R-hat and ESS are by ranks.
+    ranked: bool = True
 
 
 class _Choice(Sampler):
