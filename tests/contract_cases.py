@@ -1,0 +1,142 @@
+"""One case or more for every sampler: a skewed, off-centre target with exact draws."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy import stats
+
+import jmcmc as jm
+
+WEIGHTS = np.array([0.2, 0.5, 0.3], np.float32)
+
+
+class Model(NamedTuple):
+    logdensity: Callable
+    exact: Callable
+    support: Any
+
+
+def gamma_three(key):
+    return jax.random.exponential(key, (3,)).sum()
+
+
+def smooth_logdensity(p):
+    """a ~ Gamma(3, 1), and b ~ N(a, 1) twice."""
+    return 2 * jnp.log(p["a"]) - p["a"] - ((p["b"] - p["a"]) ** 2).sum() / 2
+
+
+def smooth_exact(key):
+    first, second = jax.random.split(key)
+    a = gamma_three(first)
+    return {"a": a, "b": a + jax.random.normal(second, (2,))}
+
+
+def mixed_logdensity(p):
+    """k is 5, 6 or 7, and x ~ N(k / 2, 1)."""
+    return jnp.log(jnp.asarray(WEIGHTS))[p["k"] - 5] - (p["x"] - p["k"] / 2) ** 2 / 2
+
+
+def mixed_exact(key):
+    first, second = jax.random.split(key)
+    k = 5 + jax.random.categorical(first, np.log(WEIGHTS))
+    return {"k": k, "x": k / 2 + jax.random.normal(second)}
+
+
+def funnel_logdensity(p):
+    """Its curvature varies so much that HMC refines most of its trajectories."""
+    return stats.norm.logpdf(p[0], 1, 1.5) + stats.norm.logpdf(p[1], 2, jnp.exp(p[0] - 1))
+
+
+def funnel_exact(key):
+    z = jax.random.normal(key, (2,))
+    return jnp.stack([1 + 1.5 * z[0], 2 + jnp.exp(1.5 * z[0]) * z[1]])
+
+
+def shares_exact(key):
+    clocks = jax.random.exponential(key, (6,))
+    return jnp.stack([clocks[0], clocks[1:3].sum(), clocks[3:].sum()]) / clocks.sum()
+
+
+GAMMA = Model(lambda x: 2 * jnp.log(x) - x, gamma_three, jm.positive)
+SMOOTH = Model(smooth_logdensity, smooth_exact, {"a": jm.positive})
+MIXED = Model(mixed_logdensity, mixed_exact, {"k": jm.integer(5, 7)})
+FUNNEL = Model(funnel_logdensity, funnel_exact, None)
+SHARES = Model(lambda x: jnp.log(x[1]) + 2 * jnp.log(x[2]), shares_exact, jm.simplex)
+
+
+def scale_up(key, x):
+    return x * jnp.exp(0.5 * jax.random.normal(key))
+
+
+def scale_up_density(to, given):
+    return stats.norm.logpdf(jnp.log(to / given), 0, 0.5) - jnp.log(to)
+
+
+def shift(key, x):
+    return x + 2 * jax.random.normal(key)
+
+
+def shift_with_ratio(key, x):
+    new = shift(key, x)
+    return new, 2 * jnp.log(new / x) - (new - x)
+
+
+def draw_b(key, p):
+    return p["a"] + jax.random.normal(key, (2,))
+
+
+class Reflect(jm.Sampler):
+    """A user's own sampler: a uniform step, reflected at zero."""
+
+    width: float
+
+    def step(self, key, target, state):
+        move_key, accept_key = jax.random.split(key)
+        x = state.position
+        new = abs(x + self.width * jax.random.uniform(move_key, (), x.dtype, -1, 1))
+        position, logdensity = target.evaluate(new.astype(x.dtype), x)
+        return jm.accept(accept_key, state, state.replace(position=position, logdensity=logdensity))
+
+
+class Case(NamedTuple):
+    """`evaluations` of the density in a step, or `None` if that is `info.steps` or is not fixed."""
+
+    model: Model
+    sampler: jm.Sampler
+    evaluations: int | None
+
+
+CASES = {
+    "Metropolis": Case(SMOOTH, jm.Metropolis({"a": 0.4, "b": 1.0}), 1),
+    "Metropolis, discrete": Case(MIXED, jm.Metropolis(1.0), 1),
+    "Metropolis, own proposal": Case(GAMMA, jm.Metropolis(propose=shift), 1),
+    "MetropolisHastings": Case(GAMMA, jm.MetropolisHastings(scale_up, scale_up_density), 1),
+    "Independence": Case(
+        GAMMA, jm.Independence(lambda key: 4 * jax.random.exponential(key), lambda x: -x / 4), 1
+    ),
+    "RatioMetropolis": Case(GAMMA, jm.RatioMetropolis(shift_with_ratio), 1),
+    "Slice": Case(SMOOTH, jm.Slice(1.0), None),
+    "EllipticalSlice": Case(SMOOTH, jm.EllipticalSlice(1.0, np.eye(3) + 1), None),
+    "MALA": Case(SMOOTH, jm.MALA(0.3), 1),
+    "HMC": Case(SMOOTH, jm.HMC(0.2, 5), 5),
+    "HMC, refined": Case(FUNNEL, jm.HMC(1.0).replace(length=np.float32(3)), None),
+    "NUTS": Case(SMOOTH, jm.NUTS(0.5, metric=[0.2, 2.0, 2.0]), None),
+    "Gibbs with Conditional": Case(
+        SMOOTH, jm.Gibbs({"a": jm.Metropolis(0.5), "b": jm.Conditional(draw_b)}), 2
+    ),
+    "Gibbs with Enumerate, shuffled": Case(
+        MIXED, jm.Gibbs({"k": jm.Enumerate(), "x": jm.HMC(0.7, 2)}, order="random"), 5
+    ),
+    "Gibbs by coordinate, shuffled": Case(SMOOTH, jm.Gibbs(jm.Metropolis(1.0), "random"), 3),
+    "Gibbs by coordinate, simplex": Case(SHARES, jm.Gibbs(jm.Metropolis(1.5)), 2),
+    "Cycle": Case(SMOOTH, jm.Cycle(jm.Metropolis(0.3), jm.MALA(0.3), times=2), 6),
+    "Mixture": Case(
+        SMOOTH,
+        jm.Mixture(jm.Metropolis(0.1), jm.Gibbs({("a", "b"): jm.Metropolis(0.6)}), weights=[1, 3]),
+        1,
+    ),
+    "a subclass": Case(GAMMA, Reflect(3.0), 1),
+}

@@ -1,0 +1,134 @@
+"""The verdict on a run: alarms where they are due, and none where they are not."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy import stats
+
+import jmcmc as jm
+from benchmarks import synthetic
+from jmcmc.core import random
+from tests.checks import assert_moments, doubtful, key
+
+
+def odd_one_out(chains, move):
+    """A run of exact N(0, 1) draws, but for chain 2, which draws `move(noise)`."""
+    odd = jax.random.key_data(random.fold(key(), 2**32 - 1, 2))
+
+    def init(key):
+        return {"x": 0.0, "odd": (jax.random.key_data(key) == odd).all()}
+
+    def draw(key, p):
+        noise = jax.random.normal(key)
+        return {"x": jnp.where(p["odd"], move(noise), noise), "odd": p["odd"]}
+
+    sampler = jm.Conditional(draw)
+    return doubtful(key(), None, init, sampler, chains=chains, warmup=0)
+
+
+def test_a_constant_chain_is_not_ok():
+    with pytest.warns(jm.SamplingWarning, match="x never moved"):
+        assert not jm.sample(key(), stats.norm.logpdf, 0.0, jm.Metropolis(1e9)).ok
+
+
+def test_one_chain_frozen_at_the_mean_is_named():
+    assert "x is frozen in chain 2" in odd_one_out(4, lambda noise: 0.0).summary()
+
+
+def test_one_chain_of_64_stuck_elsewhere_is_named():
+    result = odd_one_out(64, lambda noise: 4 + noise)
+    assert not result.ok and "in chain 2 lie apart" in " ".join(result.problems)
+
+
+def test_copies_of_one_chain_are_not_ok():
+    def ignores_its_key(_, x):
+        return (x * 9821 + 0.211327) % 1
+
+    with pytest.warns(jm.SamplingWarning, match="All chains are the same"):
+        jm.sample(key(), None, 0.3, jm.Conditional(ignores_its_key), draws=300)
+
+
+@pytest.mark.parametrize("chains, draws, size", [(4096, 10, 10), (4, 1000, 1000)])
+def test_sheer_numbers_raise_no_alarm(chains, draws, size):
+    sampler = jm.Conditional(lambda key, x: jax.random.exponential(key, (size,)))
+    for seed in range(3):
+        result = jm.sample(key(seed), None, np.ones(size), sampler, chains=chains, draws=draws)
+        assert result.ok
+    assert len(result.summary().splitlines()) < 50
+
+
+def test_many_short_chains_are_judged_by_whether_they_have_forgotten_their_past():
+    def sample(gap):
+        def logdensity(x):
+            return jax.nn.logsumexp(stats.norm.logpdf(x, gap * jnp.array([-1, 1])))
+
+        def init(key):
+            return 10 * jax.random.normal(key)
+
+        return doubtful(key(), logdensity, init, jm.Metropolis(1.0), chains=1024, draws=10)
+
+    mixed, split = sample(jnp.ones(2) / 2), sample(jnp.ones(2) * 10)
+    assert mixed.rhat > 1.1 and mixed.ok
+    assert not split.ok and "Tempered" in " ".join(split.problems)
+
+
+def two_modes(log_weight, wide):
+    """N(-20, 1) with weight 1, and N(20, wide) with the given one. Starts fall in both."""
+
+    def logdensity(x):
+        modes = stats.norm.logpdf(x, -20), stats.norm.logpdf(x, 20, wide) + log_weight
+        return jnp.logaddexp(*(mode.sum() for mode in modes))
+
+    return doubtful(
+        key(), logdensity, lambda key: jnp.full(8, 20.0) * jax.random.rademacher(key, ()), chains=16
+    )
+
+
+def test_only_chains_in_modes_of_negligible_mass_are_restarted():
+    negligible = two_modes(jnp.full(8, -5.0), jnp.ones(8))
+    assert negligible.ok and "restarted" in negligible.summary()
+    assert_moments(negligible.draws, -20, 1)
+    # The second has a density 37 nats lower, and as much mass.
+    for wide in (jnp.ones(8), jnp.full(8, 0.01)):
+        real = two_modes(jnp.zeros(8), wide)
+        assert not real.ok and "restarted" not in real.summary()
+        assert "Tempered" in " ".join(real.problems)
+
+
+def test_chains_that_share_a_start_are_spread_before_they_are_compared():
+    def span(init):
+        result = doubtful(key(), stats.norm.logpdf, init, jm.Metropolis(1e-3), chains=256, draws=1)
+        return result.state.position.std()
+
+    assert span(0.0) > 1.05 * span(lambda key: 0.0)
+
+
+@pytest.mark.parametrize("name", synthetic.HARD)
+def test_hard_geometry_is_right_or_not_ok(name):
+    model = synthetic.model(name)
+    for seed in range(5):
+        result = doubtful(key(seed), model.logdensity, model.init, support=model.support)
+        if result.ok:
+            draws = model.reported(result.draws)
+            for leaf, mean in model.mean.items():
+                assert_moments(draws[leaf], mean, model.sd[leaf], within=0.5)
+        else:
+            assert "reparameterise" in " ".join(result.problems)
+
+
+def test_nuts_reports_divergences_and_tree_depth():
+    def sample(step_size):
+        return doubtful(key(), stats.norm.logpdf, 1.0, jm.NUTS(step_size, max_depth=3), warmup=0)
+
+    rough, slow = sample(50.0), sample(1e-3)
+    assert rough.info.divergent.mean() > 0.5 and "divergent" in " ".join(rough.problems)
+    assert slow.info.hit_max_depth.mean() > 0.9 and slow.info.steps.max() == 7
+    assert "maximum tree depth" in slow.summary()
+
+
+def test_the_summary_shows_significant_digits():
+    result = jm.sample(key(), lambda p: stats.norm.logpdf(p["k{0}"], 3e-4, 1e-6), {"k{0}": 0.0})
+    name, mean, sd = result.summary().splitlines()[1].split()[:3]
+    assert name == "k{0}" and float(mean) == pytest.approx(3e-4, abs=2e-7)
+    assert float(sd) == pytest.approx(1e-6, rel=0.1) and "HMC" in result.summary()
