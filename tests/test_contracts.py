@@ -44,7 +44,9 @@ def test_leaves_the_target_invariant_and_moves_under_jit_vmap_and_a_loop(case):
 
 
 @every_case
-@pytest.mark.parametrize("x64, dtype", [(False, np.float32), (True, np.float32), (True, np.float64)])
+@pytest.mark.parametrize(
+    "x64, dtype", [(False, np.float32), (True, np.float32), (True, np.float64)]
+)
 def test_keeps_the_structure_and_dtypes(case, x64, dtype):
     shapes = jax.eval_shape(case.model.exact, key())
     position = jax.tree.map(

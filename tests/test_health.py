@@ -96,12 +96,15 @@ def test_only_chains_in_modes_of_negligible_mass_are_restarted():
         assert "Tempered" in " ".join(real.problems)
 
 
-def test_chains_that_share_a_start_are_spread_before_they_are_compared():
-    def span(init):
-        result = doubtful(key(), stats.norm.logpdf, init, jm.Metropolis(1e-3), chains=256, draws=1)
-        return result.state.position.std()
+def test_chains_that_share_a_start_are_spread_on_their_own_scale():
+    def sd(init):
+        # So short a step forgets nothing, so the spread is still there at the end.
+        sampler = jm.Metropolis(1e-3)
+        result = doubtful(key(), stats.norm.logpdf, init, sampler, chains=8192, warmup=100, draws=1)
+        return float(result.state.position.std())
 
-    assert span(0.0) > 1.05 * span(lambda key: 0.0)
+    # An sd over n chains has a relative standard error of 1 / sqrt(2 n).
+    assert sd(0.0) / sd(lambda key: 0.0) > 1 + 4.5 / 8192**0.5
 
 
 @pytest.mark.parametrize("name", synthetic.HARD)

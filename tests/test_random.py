@@ -20,7 +20,8 @@ def test_twenty_rounds_are_jaxs_threefry():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
-    "draw, law", [(random.normal, "norm"), (random.uniform, "uniform"), (random.exponential, "expon")]
+    "draw, law",
+    [(random.normal, "norm"), (random.uniform, "uniform"), (random.exponential, "expon")],
 )
 def test_distributions(draw, law, dtype):
     with jax.enable_x64(True):
@@ -43,7 +44,11 @@ def test_integers_and_categories():
 
 def test_uses_of_one_key_and_neighbouring_steps_and_chains_are_uncorrelated():
     def draws(count):
-        keys = random.fold(key(), count, 0), random.fold(key(), count + 10**6), random.fold(key(), count, 1)
+        keys = (
+            random.fold(key(), count, 0),
+            random.fold(key(), count + 10**6),
+            random.fold(key(), count, 1),
+        )
         uses = random.normal, random.uniform, random.exponential
         return jnp.stack([use(k) for k in keys for use in uses])
 

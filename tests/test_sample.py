@@ -27,8 +27,13 @@ def walk(**options):
 @pytest.mark.quick
 @pytest.mark.parametrize("engine", ["scan", "fused"])
 def test_the_same_bits_whatever_the_chunking(engine, capsys):
-    whole, pieces = smooth(engine=engine, draws=990), smooth(engine=engine, draws=990, progress=True)
-    assert_trees_equal((whole.draws, whole.info, whole.state), (pieces.draws, pieces.info, pieces.state))
+    whole, pieces = (
+        smooth(engine=engine, draws=990),
+        smooth(engine=engine, draws=990, progress=True),
+    )
+    assert_trees_equal(
+        (whole.draws, whole.info, whole.state), (pieces.draws, pieces.info, pieces.state)
+    )
     assert "1290/1290" in capsys.readouterr().err
     assert whole.ok and whole.engine == engine and whole.draws["b"].shape == (4, 990, 2)
     assert_moments(whole.draws["a"], 3, 3**0.5, within=0.3)
@@ -40,7 +45,9 @@ def test_the_same_bits_whatever_the_chunking(engine, capsys):
         (whole.ess_tail, jm.diagnostics.ess_tail),
         (whole.rhat, jm.diagnostics.rhat),
     ]:
-        np.testing.assert_allclose(statistic["b"], function(np.asarray(whole.draws["b"])), rtol=1e-3)
+        np.testing.assert_allclose(
+            statistic["b"], function(np.asarray(whole.draws["b"])), rtol=1e-3
+        )
 
 
 def test_a_step_depends_on_the_key_the_chain_and_the_count_alone():
@@ -49,7 +56,9 @@ def test_a_step_depends_on_the_key_the_chain_and_the_count_alone():
     np.testing.assert_allclose(thinned.draws, plain.draws["b"][:, 2::3].sum(-1), rtol=1e-4)
     np.testing.assert_allclose(more.draws["b"][:4], plain.draws["b"], rtol=1e-4)
     carried_on = walk(init=walk(draws=30), draws=30)
-    np.testing.assert_allclose(carried_on.draws["b"], plain.draws["b"][:, 30:], rtol=1e-3, atol=1e-4)
+    np.testing.assert_allclose(
+        carried_on.draws["b"], plain.draws["b"][:, 30:], rtol=1e-3, atol=1e-4
+    )
 
 
 def test_carrying_on_keeps_the_tuning_and_recomputes_what_was_cached():
@@ -149,7 +158,9 @@ def test_modules_as_density_and_as_position():
         centre: jax.Array
 
         def __call__(self, layer):
-            return stats.norm.logpdf(layer(jnp.zeros(1)), self.centre).sum() - layer.weight.sum() ** 2
+            return (
+                stats.norm.logpdf(layer(jnp.zeros(1)), self.centre).sum() - layer.weight.sum() ** 2
+            )
 
     result = jm.sample(key(), Density(jnp.full(1, 4.0)), eqx.nn.Linear(1, 1, key=key()))
     assert_moments(result.draws.bias, 4, 1)

@@ -43,7 +43,9 @@ def round_trip(name):
 @given(data=st.data())
 def test_the_map_is_onto_the_support_invertible_and_has_its_jacobian(name, data):
     support, shape, _ = CONTINUOUS[name]
-    z = data.draw(arrays(np.float32, support.free_shape(shape), elements=st.floats(-3, 3, width=32)))
+    z = data.draw(
+        arrays(np.float32, support.free_shape(shape), elements=st.floats(-3, 3, width=32))
+    )
     inside, back, log_jacobian, jacobian = round_trip(name)(z)
     assert inside
     np.testing.assert_allclose(back, z, atol=2e-3)

@@ -87,7 +87,9 @@ def test_no_matrix_and_no_history_grows_with_a_high_dimension_or_a_long_warm_up(
 
 def test_settings_given_are_kept_and_the_rest_are_tuned():
     def tuned(sampler):
-        return jm.warmup(key(), lambda x: stats.norm.logpdf(x, 3, 5).sum(), [0, 0], sampler)[0].sampler
+        return jm.warmup(key(), lambda x: stats.norm.logpdf(x, 3, 5).sum(), [0, 0], sampler)[
+            0
+        ].sampler
 
     fixed_step = tuned(jm.HMC(0.5))
     assert fixed_step.step_size == 0.5 and fixed_step.metric.sd() == 1

@@ -47,7 +47,7 @@ def stage_once(function: Any, adapt: Callable[[Any], Any], *examples: PyTree) ->
     return function if isinstance(function, Staged) else stage(adapt(function), *examples)
 
 
-def conform(value: PyTree, like: PyTree, what: str) -> PyTree:
+def conform(value: PyTree, like: PyTree, what: str, root: str = "x") -> PyTree:
     """`value` as a position like `like`, or an error that says how it differs."""
     structure = jax.tree.structure(like)
     try:
@@ -57,7 +57,7 @@ def conform(value: PyTree, like: PyTree, what: str) -> PyTree:
             f"{what} must return a value with the structure {structure}, but returned "
             f"{jax.tree.structure(value)}."
         ) from None
-    for name, new, old in zip(leaf_names(like), leaves, jax.tree.leaves(like), strict=True):
+    for name, new, old in zip(leaf_names(like, root), leaves, jax.tree.leaves(like), strict=True):
         if new.shape != old.shape:
             raise ValueError(f"{what} returned shape {new.shape} for {name}, not {old.shape}.")
         if is_float(new) and not is_float(old):

@@ -17,12 +17,12 @@ class Fault(enum.IntFlag):
     DIVERGENT = enum.auto()
     TREE_DEPTH = enum.auto()
     AT_EDGE = enum.auto()
+    BAD_START = enum.auto()
     INFINITE = enum.auto()
     OFF_SUPPORT = enum.auto()
     BAD_WEIGHTS = enum.auto()
     BAD_PROPOSAL_DENSITY = enum.auto()
     IMPOSSIBLE = enum.auto()
-    BAD_START = enum.auto()
     MISTRANSLATED = enum.auto()
     BAD_REFERENCE = enum.auto()
 

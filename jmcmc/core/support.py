@@ -328,9 +328,9 @@ def interval(low: Any, high: Any) -> Support:
     low, high = _bound(low, -np.inf, "low"), _bound(high, np.inf, "high")
     if low is None and high is None:
         return real
-    if low is not None and high is not None and not is_traced((low, high)):
-        if not np.all(np.asarray(low) < np.asarray(high)):
-            raise ValueError(f"interval needs low < high, but got {low} and {high}.")
+    comparable = low is not None and high is not None and not is_traced((low, high))
+    if comparable and not np.all(np.asarray(low) < np.asarray(high)):
+        raise ValueError(f"interval needs low < high, but got {low} and {high}.")
     return Bounded(low, high)
 
 

@@ -42,10 +42,15 @@ class Target(Frozen):
     support: PyTree
     embed: Callable[[PyTree], PyTree] | None = static(None)
     cost: int = static(0)
+    name: str = static("x")
 
     def __call__(self, position: PyTree) -> Any:
         """The log-density in the user's units, or `None` if the user gave none."""
         return None if self.logdensity is None else self.logdensity(position)
+
+    def names(self, position: PyTree) -> list[str]:
+        """What to call each leaf in a message."""
+        return leaf_names(position, self.name)
 
     def whole(self, position: PyTree) -> PyTree:
         """The user's whole position, with this block set to `position`."""

@@ -52,6 +52,10 @@ class Setup(NamedTuple):
 class _Choice(Sampler):
     """Stands in for the default sampler until the target is bound."""
 
+    @property
+    def reads_target(self) -> bool:
+        return False
+
 
 def prepare(
     key: Any,

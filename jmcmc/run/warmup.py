@@ -1,6 +1,7 @@
 """Warm-up: chains explore by themselves within a window, and are pooled between windows."""
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -98,7 +99,7 @@ def warm_up(setup: Setup, start: Start, stepwise: bool, report: Report) -> tuple
 
         warm = jax.lax.fori_loop(0, 2, half, warm)
     else:
-        for first, last in zip(stops, stops[1:], strict=False):
+        for first, last in itertools.pairwise(stops):
             stay = warm.states, np.zeros(setup.chains, bool)
             moved = spread(warm, True) if spreads and first == spread_at else stay
             warm = stretch(warm, np.int32(first), np.int32(last), moved)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import PyTree, leaf_names, namespace, static, take
+from jmcmc.core.pytree import PyTree, namespace, static, take
 from jmcmc.core.sampler import Sampler, Window, moves
 from jmcmc.core.state import Info, State
 from jmcmc.core.support import real
@@ -97,7 +97,7 @@ class Coordinatewise(Sampler):
                 "Gibbs(Conditional(draw)) cannot tell draw which coordinate to update. Name the "
                 "blocks: Gibbs({'a': Conditional(draw_a), 'b': Conditional(draw_b)})."
             )
-        for name, (support, _) in zip(leaf_names(position), target.leaves(position), strict=True):
+        for name, (support, _) in zip(target.names(position), target.leaves(position), strict=True):
             if not support.is_entrywise and any(isinstance(part, Proposal) for part in inner):
                 raise ValueError(
                     f"The entries of {name} constrain each other, so your proposal cannot move "

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import random
-from jmcmc.core.pytree import PyTree, leaf_names
+from jmcmc.core.pytree import PyTree
 from jmcmc.core.sampler import Sampler
 from jmcmc.core.state import Fault, Info, State
 from jmcmc.core.support import Countable
@@ -25,7 +25,7 @@ class Enumerate(Sampler):
     """
 
     def bind(self, target: Target, position: PyTree) -> Self:
-        for name, (support, _) in zip(leaf_names(position), target.leaves(position), strict=True):
+        for name, (support, _) in zip(target.names(position), target.leaves(position), strict=True):
             count = support.count if isinstance(support, Countable) else None
             if count is None:
                 raise ValueError(

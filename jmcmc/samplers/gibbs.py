@@ -61,7 +61,7 @@ class Gibbs(Combinator):
         supports = structure.flatten_up_to(target.support)
         support = inner.unflatten(supports[slot] for slot in slots)
         value = inner.unflatten(leaves[slot] for slot in slots)
-        return Block(target.conditional(put, support), value, put)
+        return Block(target.conditional(put, support).replace(name=str(name)), value, put)
 
     def bind(self, target: Target, position: PyTree) -> Self:
         named = jax.tree.structure(position).unflatten(leaf_names(position))

@@ -34,7 +34,8 @@ class Proposal(Sampler):
         def checked(function: Function) -> Function:
             def call(whole: PyTree, key: jax.Array, value: PyTree) -> tuple[PyTree, Any]:
                 new, extra = self.adapter(function)(whole, key, value)
-                return callbacks.conform(new, value, f"{self.describe()}'s function"), extra
+                what = f"{self.describe()}'s function"
+                return callbacks.conform(new, value, what, target.name), extra
 
             return call
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jmcmc.adaptation import metric as metrics
-from jmcmc.core.pytree import PyTree, leaf_names, namespace
+from jmcmc.core.pytree import PyTree, namespace
 from jmcmc.core.sampler import Sampler
 from jmcmc.core.state import State
 from jmcmc.core.target import Point, Target, Undeclared, as_float, float_dtype
@@ -27,7 +27,7 @@ class Unconstrained(Sampler):
         return jax.tree.map(lambda _, support: not support.is_discrete, position, target.support)
 
     def bind(self, target: Target, position: PyTree) -> Self:
-        for name, (support, _) in zip(leaf_names(position), target.leaves(position), strict=True):
+        for name, (support, _) in zip(target.names(position), target.leaves(position), strict=True):
             if support.is_discrete and not self.moves_discrete:
                 raise ValueError(
                     f"{type(self).__name__} moves continuous leaves, but {name} is discrete. Give "
