@@ -5,10 +5,13 @@ Doucet 2022, section 5). Ladders run from 1 downwards.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jmcmc.core.pytree import as_array, is_traced
 
 # With no reference. A Gaussian mode is then 100 times as wide.
 HOTTEST = 1e-4
@@ -43,3 +46,17 @@ def equalise(betas: jax.Array, rejection: jax.Array) -> jax.Array:
     towards_zero = cold * left ** jnp.minimum(1 / (1 - rejection[-1]), 8)
     inner = jnp.where(hot > 0, hot * (cold / hot) ** left, towards_zero)
     return betas.at[1:-1].set(jnp.maximum(inner, 1e-30))
+
+
+def checked(rungs: Any, has_reference: bool) -> Any:
+    """The user's own inverse temperatures, as an array."""
+    betas = as_array(rungs, "rungs")
+    if betas.ndim != 1 or len(betas) < 2:
+        raise ValueError(f"rungs must be a count, or two or more numbers, but got {rungs}.")
+    if not is_traced(betas):
+        known = np.asarray(betas, float)
+        ends_well = known[-1] == 0 if has_reference else known[-1] > 0
+        if not (known[0] == 1 and (np.diff(known) < 0).all() and ends_well):
+            end = "to 0, the reference" if has_reference else "and, with no reference, stay above 0"
+            raise ValueError(f"Inverse temperatures must fall from 1 {end}, but got {rungs}.")
+    return betas

@@ -5,7 +5,7 @@ ratio of the two densities. The terms are bounded, so the error bar can be trust
 """
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ class Bridged(Tempered):
 
     steps: Any
     parts_of_run: int = static(repr=False)
+    # Leaps do nothing for the hot rungs, which the estimate needs as much as the cold one.
+    trips_a_step: ClassVar[float] = 1.0
 
     @classmethod
     def of(cls, tempered: Tempered, chains: int, draws: int, thin: int) -> "Bridged":

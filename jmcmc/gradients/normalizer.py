@@ -23,6 +23,7 @@ from jmcmc.run.result import Result
 from jmcmc.run.setup import prepare
 from jmcmc.samplers import settings
 from jmcmc.samplers.conditional import MISMATCH_LIMIT, Conditional
+from jmcmc.samplers.reference import Reference
 from jmcmc.samplers.tempered import Tempered
 
 _AUDIT_CHAINS, _AUDIT_STEPS = 32, 256
@@ -80,7 +81,7 @@ def log_normalizer(
         sampler = plain.start.kernel.sampler
         if getattr(sampler, "reference", None) is None:  # No ladder of this kind to carry on.
             sampler = default_sampler(plain.start.kernel.target, plain.example)
-    tempered = _tempered(sampler, reference)
+    tempered = _tempered(sampler, Reference.of(reference))
     bridged = bridges.Bridged.of(tempered, plain.chains, draws, thin)
     setup, finish = _begin(key, logdensity, init, bridged, transport, **options)
     result = _checked(finish(), frozen(setup.start.key), setup.example)
@@ -96,9 +97,7 @@ def log_normalizer(
     return _reported(estimate.with_statistic(total))
 
 
-def _tempered(sampler: Sampler, reference: Any) -> Tempered:
-    if reference is None:
-        raise TypeError("log_normalizer needs reference=(draw, logdensity), such as the prior.")
+def _tempered(sampler: Sampler, reference: Reference) -> Tempered:
     if not isinstance(sampler, Tempered):
         return Tempered(sampler, reference=reference)
     if sampler.betas is not None and sampler.reference is None:
@@ -106,7 +105,7 @@ def _tempered(sampler: Sampler, reference: Any) -> Tempered:
             "These rungs stop short of any reference. Give Tempered the same reference=, or give "
             "log_normalizer a sampler whose rungs are left to warm-up."
         )
-    return sampler.replace(reference=Tempered(sampler.sampler, reference=reference).reference)
+    return sampler.replace(reference=reference)
 
 
 def _checked(result: Result, key: jax.Array, example: PyTree) -> Result:

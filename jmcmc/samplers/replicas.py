@@ -9,6 +9,9 @@ import numpy as np
 
 from jmcmc.core import random
 from jmcmc.core.pytree import Frozen, PyTree, static, take
+from jmcmc.core.sampler import Verdict
+
+_FEWEST_ROUND_TRIPS = 100
 
 
 class Replicas(NamedTuple):
@@ -26,7 +29,7 @@ class Replicas(NamedTuple):
     base: jax.Array
     cooling: jax.Array
 
-    def with_row(self, row: int, position: PyTree, target: jax.Array, base: jax.Array) -> Self:
+    def with_row(self, row: Any, position: PyTree, target: jax.Array, base: jax.Array) -> Self:
         new = jax.tree.map(lambda rows, x: rows.at[row].set(x), self[:3], (position, target, base))
         return type(self)(*new, self.cooling)  # type: ignore[call-arg]
 
@@ -67,6 +70,27 @@ class Record(NamedTuple):
             lambda mean, new: mean + (new - mean) / scans.astype(mean.dtype), self.means, measures
         )
         return type(self)(scans, self.round_trips + returned, means)
+
+    def verdict(self) -> Verdict:
+        """From the records of all chains."""
+        trips = self.round_trips.astype(np.float32).sum()
+        needed = np.int32(max(_FEWEST_ROUND_TRIPS, len(self.round_trips)))
+        return Verdict(
+            "round trips",
+            trips < needed,
+            "Tempered made {trips:,.0f} round trips between its hottest and cold rungs, and "
+            "{needed} are needed to trust the weights of the modes. The lowest swap rate is "
+            "{lowest:.2f}. If that is under 0.2, add rungs; else take more draws. If the tails "
+            "are heavy, give a reference.",
+            {"trips": trips, "needed": needed, "lowest": self.means["swaps"].mean(0).min()},
+        )
+
+    def describe(self) -> str:
+        """From the records of all chains."""
+        swaps, leaps = self.means["swaps"].mean(0), self.means["leaps"].mean()
+        landed = f", leap rate {leaps:.2f}" if leaps else ""
+        trips = self.round_trips.sum()
+        return f"swap rates {swaps.min():.2f} to {swaps.max():.2f}{landed}, {trips:,} round trips"
 
 
 class Ladder(NamedTuple):

@@ -3,21 +3,21 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.adaptation import ladder as ladders
-from jmcmc.core import callbacks, random
-from jmcmc.core.pytree import PyTree, as_array, is_traced, namespace, select, static, take
+from jmcmc.core import random
+from jmcmc.core.pytree import PyTree, namespace, select, static, take
 from jmcmc.core.sampler import Sampler, Verdict, Window, blank_info, check_sampler, moves
-from jmcmc.core.state import Fault, Info, State
-from jmcmc.core.target import Target, float_dtype, scalar
+from jmcmc.core.state import Info, State
+from jmcmc.core.target import Target, float_dtype
 from jmcmc.samplers import settings
-from jmcmc.samplers.combinator import repeat
 from jmcmc.samplers.leaps import Leaps, Sighting, sighting
+from jmcmc.samplers.reference import Reference
 from jmcmc.samplers.replicas import Ladder, Record, Replicas, Rung, blend
 from jmcmc.samplers.unconstrained import at
 
@@ -27,7 +27,6 @@ _STEP_BUDGET = 2 * 10**6
 _MOST_SCANS = 32
 # After this much of warm-up the ladder stays, so that the samplers can fit their rungs.
 _LADDER_SETTLES = 0.7
-_FEWEST_ROUND_TRIPS = 100
 
 
 class Notes(NamedTuple):
@@ -53,7 +52,7 @@ class Tempered(Sampler):
         reference: a pair `(draw, logdensity)`, such as the prior, which is then the hottest rung.
             With none, the unconstrained density is raised to powers from 1 down to 1e-4.
         scans: in a step. A scan moves every rung once, then offers swaps to half of the pairs.
-            Left out, up to 32, if the density is cheap.
+            Left out, warm-up finds how many make a fresh draw: up to 32, if the density is cheap.
         leap: `False` turns the leaps off. They need 32 or fewer coordinates, all continuous, moved
             by a built-in sampler, and rungs that warm-up places.
     """
@@ -61,13 +60,17 @@ class Tempered(Sampler):
     sampler: Any
     betas: Any
     reference: Any
+    scans: Any
     leaps: Leaps | None
     leap: bool = static(repr=False)
     rungs: int | None = static()
-    scans: int | None = static()
+    most_scans: int | None = static(repr=False)
+    paced: bool = static(repr=False)
     # Whether `sampler` holds a row of settings for each rung that it moves.
     stacked: bool = static(repr=False)
     placing: bool = static(repr=False)
+    # The fewest that the draws should see.
+    trips_a_step: ClassVar[float] = 0.25
 
     def __init__(
         self,
@@ -82,14 +85,16 @@ class Tempered(Sampler):
         _require_target_readers(sampler)
         betas = None
         if np.ndim(rungs):
-            betas = _checked_betas(rungs, reference is not None)
+            betas = ladders.checked(rungs, reference is not None)
             rungs = len(betas)
         vars(self).update(
             sampler=sampler,
             betas=betas,
-            reference=None if reference is None else _checked_reference(reference),
+            reference=None if reference is None else Reference.of(reference),
             rungs=None if rungs is None else settings.whole(rungs, "rungs", 2, MAX_RUNGS),
-            scans=None if scans is None else settings.whole(scans, "scans"),
+            scans=None if scans is None else np.uint32(settings.whole(scans, "scans")),
+            most_scans=None if scans is None else int(scans),
+            paced=scans is None,
             leaps=None,
             leap=bool(leap),
             stacked=False,
@@ -99,7 +104,7 @@ class Tempered(Sampler):
     def _base(self, target: Target, position: PyTree) -> jax.Array:
         """The reference's log-density, or that of a flat density in unconstrained coordinates."""
         if self.reference is not None:
-            return self.reference[1](position).astype(self.betas.dtype)
+            return self.reference.logdensity(position).astype(self.betas.dtype)
         total = jnp.zeros((), self.betas.dtype)
         for support, leaf in target.leaves(position):
             if not support.is_discrete:
@@ -144,7 +149,7 @@ class Tempered(Sampler):
         return Notes(rungs, state.memory.record, seen)
 
     def _in_scans(self, window: Window) -> Window:
-        return window._replace(steps=window.steps * self.scans)
+        return window._replace(steps=window.steps * self.scans.astype(np.int32))
 
     def _advance(
         self, key: jax.Array, target: Target, state: State, notes: Any, window: Window | None
@@ -158,51 +163,37 @@ class Tempered(Sampler):
             position = inner.position
             return (position, target(position), self._base(target, position)), inner.info, row
 
-        def scan(key: jax.Array, number: Any, walk: tuple[State, Any]) -> tuple[State, Any]:
-            state, notes = walk
+        def scan(number: jax.Array, walk: tuple[State, Any]) -> tuple[State, Any]:
+            (state, notes), warm = walk, self._warm_rungs()
             replicas, odd, record = state.memory
-            warm = self._warm_rungs()
-            keys = jax.vmap(lambda rung: random.fold(key, rung))(jnp.arange(warm))
-            state = state.replace(count=count * self.scans + jnp.asarray(number, np.uint32))
-            moved, infos, notes = self._over_rungs(move, target, state, keys, notes)
-            moved = jax.tree.map(lambda old, new: old.at[:warm].set(new), replicas[:3], moved)
-            replicas = Replicas(*moved, replicas.cooling)  # type: ignore[call-arg]
+            keys = jax.vmap(lambda use: random.fold(key, number, use))(jnp.arange(warm + 3))
+            state = state.replace(count=(count * self.scans + number).astype(np.uint32))
+            moved, infos, notes = self._over_rungs(move, target, state, keys[:warm], notes)
+            replicas = replicas.with_row(slice(warm), *moved)
             # Only the cold rung's faults count: the rest go where the model may make no sense.
-            state = state.replace(info=state.info.then(take(infos, 0)))
+            info = state.info.then(take(infos, 0))
             if self.reference is not None:
-                replicas, faults = self._renew(random.fold(key, warm), target, replicas)
-                state = _flagged_within(state, faults)
-            if self.leaps is not None:
-                replicas = self._leap(random.fold(key, warm + 1), target, replicas)
-            measures = self.measure(replicas, record)
-            replicas, returned = replicas.swap(key, self.betas, odd)
-            return state.replace(
-                memory=Ladder(replicas, ~odd, record.add(measures, returned))
-            ), notes
+                replicas, faults = self.reference.renew(keys[-3], target, replicas)
+                info = _flagged_within(info, faults)
+            replicas, landing = self._leap(keys[-2], target, replicas)
+            measures = {**self.measure(replicas, record), "leaps": landing}
+            replicas, returned = replicas.swap(keys[-1], self.betas, odd)
+            ladder = Ladder(replicas, ~odd, record.add(measures, returned))
+            return state.replace(info=info, memory=ladder), notes
 
-        count = state.count
-        walk = state.replace(info=blank_info(self)), notes
-        state, notes = repeat(key, self.scans or 1, scan, walk, shuffle=False)
+        count, walk = state.count, (state.replace(info=blank_info(self)), notes)
+        state, notes = jax.lax.fori_loop(np.uint32(0), self.scans, scan, walk)
         cold = take(state.memory.replicas, 0)
         return state.replace(position=cold.positions, logdensity=cold.target, count=count), notes
 
-    def _leap(self, key: jax.Array, target: Target, replicas: Replicas) -> Replicas:
-        assert self.leaps is not None
+    def _leap(self, key: jax.Array, target: Target, replicas: Replicas) -> tuple[Replicas, Any]:
+        """The replicas after the cold one's leap, and the probability that it was accepted."""
+        if self.leaps is None:
+            return replicas, jnp.zeros((), np.float32)
         point = target.locate(take(replicas.positions, 0), replicas.target[0])
         cold = self.leaps.move(key, target, at(State(None, None, None, Info.of(False, 0)), point))
-        return replicas.with_row(
-            0, cold.position, cold.logdensity, self._base(target, cold.position)
-        )
-
-    def _renew(self, key: jax.Array, target: Target, replicas: Replicas) -> tuple[Replicas, Any]:
-        """A fresh draw on the reference's rung. One that the target rules out is never swapped."""
-        drawn = self.reference[0](key)
-        position, logdensity = target.evaluate(drawn, take(replicas.positions, -1))
-        logdensity = jnp.where(jnp.isfinite(logdensity), logdensity, -np.inf)
-        base = self._base(target, position)
-        broken = (logdensity > -np.inf) & ~jnp.isfinite(base)
-        base = jnp.where(logdensity > -np.inf, base, 0)
-        return replicas.with_row(-1, position, logdensity, base), Fault.BAD_REFERENCE.when(broken)
+        base = self._base(target, cold.position)
+        return replicas.with_row(0, cold.position, cold.logdensity, base), cold.info.acceptance
 
     def measure(self, replicas: Replicas, record: Record | None) -> dict[str, jax.Array]:
         """What each chain averages over its scans. `record` is its account so far, if any."""
@@ -229,7 +220,9 @@ class Tempered(Sampler):
             replicas = jax.vmap(replica)(ladder.replicas.positions, ladder.replicas.cooling)
             ladder = ladder._replace(replicas=replicas.with_row(0, *cold[:3]))
         if ladder.record is None:
-            ladder = ladder._replace(record=Record.blank(self.measure(ladder.replicas, None)))
+            ladder = ladder._replace(
+                record=Record.blank({**self.measure(ladder.replicas, None), "leaps": np.float32(0)})
+            )
         sampler = take(self.sampler, 0) if self.stacked else self.sampler
         faults = sampler.init(target, state.replace(memory=None)).info.faults
         return state.replace(memory=ladder).flagged(faults)
@@ -251,12 +244,14 @@ class Tempered(Sampler):
             sampler = sampler.bind(target.replace(embed=lambda x: x), position)
         rungs = self.rungs or ladders.usual_rungs(*_sizes(target, position))
         cost = rungs * sampler.effort(target, position) * max(target.cost, 1)
+        most = self.most_scans or min(max(_STEP_BUDGET // cost, 1), _MOST_SCANS)
         return bound.replace(
             sampler=sampler,
             betas=None if self.betas is None else self.betas.astype(_dtype(target, position)),
-            reference=self.reference and _staged_reference(self.reference, position),
+            reference=self.reference and self.reference.bind(position),
             rungs=rungs,
-            scans=self.scans or min(max(_STEP_BUDGET // cost, 1), _MOST_SCANS),
+            scans=np.uint32(most) if self.scans is None else self.scans,
+            most_scans=most,
         )
 
     def promote(self, target: Target, position: PyTree) -> PyTree:
@@ -266,7 +261,8 @@ class Tempered(Sampler):
         return self.sampler.roams(target, position)
 
     def effort(self, target: Target, position: PyTree) -> int:
-        return (self.scans or 1) * (self.rungs or 1) * (self.sampler.effort(target, position) + 1)
+        turns = (self.most_scans or 1) * (self.rungs or 1)
+        return turns * (self.sampler.effort(target, position) + 1)
 
     def parts(self) -> dict[str, Sampler]:
         return self.sampler.parts()
@@ -286,6 +282,8 @@ class Tempered(Sampler):
         ):
             return self
         adopted = self.replace(betas=tuned.betas, rungs=tuned.rungs)
+        if self.paced:
+            adopted = adopted.replace(scans=tuned.scans)
         if self.leap:
             adopted = adopted.replace(leaps=tuned.leaps)
         if not self.sampler.missing() or self.sampler.adopt(tuned.sampler).missing():
@@ -294,7 +292,7 @@ class Tempered(Sampler):
 
     def warmup_steps(self, target: Target, position: PyTree, chains: int) -> int:
         scans = 2 * self.sampler.warmup_steps(target, position, chains)
-        return max(math.ceil(scans / (self.scans or 1)), 500)
+        return max(math.ceil(scans / (self.most_scans or 1)), 500)
 
     def begin_tuning(self, target: Target, position: PyTree) -> Self:
         new = self
@@ -315,7 +313,7 @@ class Tempered(Sampler):
         return self._noted(target, state, rows)
 
     def pool(self, notes: Any, history: Any, window: Window) -> tuple[Self, Any]:
-        (rows, record, seen), sampler, betas, leaps = notes, self.sampler, self.betas, self.leaps
+        (rows, record, seen), sampler = notes, self.sampler
         if jax.tree.leaves(rows):
             pool = jax.vmap(
                 lambda part, *own: part.pool(*own, self._in_scans(window)),  # type: ignore[misc]
@@ -323,55 +321,43 @@ class Tempered(Sampler):
                 (0, 1),
             )
             sampler, rows = pool(sampler, rows, history.rungs)
-        if self.placing:
-            # No spacing of the rungs would save a draw that the target rules out.
-            swaps, possible = (record.means[name].sum(0) for name in ("swaps", "possible"))
-            placed = ladders.equalise(betas, 1 - swaps / jnp.maximum(possible, 1e-9))
-            betas = jnp.where(window.end <= _LADDER_SETTLES, placed, betas)
-        if leaps is not None and self.placing:
+        new = self._learn(record, history.sighting, window) if self.placing else self
+        return new.replace(sampler=sampler), Notes(rows, jax.tree.map(jnp.zeros_like, record), seen)
+
+    def _learn(self, record: Record, sightings: Any, window: Window) -> Self:
+        """Place the rungs, fit the leaps and set the scans, from a window of all chains."""
+        means = jax.tree.map(lambda rows: rows.mean(0), record.means)
+        # No spacing of the rungs would save a draw that the target rules out.
+        placed = ladders.equalise(self.betas, 1 - means["swaps"] / (means["possible"] + 1e-9))
+        new = self.replace(betas=jnp.where(window.end <= _LADDER_SETTLES, placed, self.betas))
+        if self.leaps is not None:
             # At worst the cold rung is a random walk.
-            effective = len(record.scans) * window.steps * min(self.scans / len(leaps.chart) / 3, 1)
-            leaps = leaps.learn(history.sighting, window, effective)
-        blank = jax.tree.map(jnp.zeros_like, record)
-        return self.replace(sampler=sampler, betas=betas, leaps=leaps), Notes(rows, blank, seen)
+            worth = jnp.minimum(self.scans / len(self.leaps.chart) / 3, 1)
+            effective = len(record.scans) * window.steps * worth
+            new = new.replace(leaps=self.leaps.learn(sightings, window, effective))
+        if not self.paced:
+            return new
+        trips = (record.round_trips / record.scans).mean()
+        # Warm-up is for finding modes, so it has a round trip a step. Draws need only be fresh.
+        scans = jnp.maximum(self.trips_a_step / trips, 1 / (2 * trips + means["leaps"]))
+        scans = jnp.ceil(jnp.minimum(jnp.where(window.end < 1, 1 / trips, scans), self.most_scans))
+        return new.replace(scans=jnp.where(window.end < 0.3, self.scans, scans.astype(np.uint32)))
 
     def end_tuning(self) -> Self:
         leaps = self.leaps and self.leaps.end_tuning()
         return self.replace(sampler=self.sampler.end_tuning(), leaps=leaps, placing=False)
 
     def verdicts(self, memory: Ladder) -> Iterator[Verdict]:
-        trips = memory.record.round_trips.astype(np.float32)
-        needed = np.int32(max(_FEWEST_ROUND_TRIPS, len(trips)))
-        yield Verdict(
-            "round trips",
-            trips.sum() < needed,
-            "Tempered made {trips:,.0f} round trips between its hottest and cold rungs, and "
-            "{needed} are needed to trust the weights of the modes. The lowest swap rate is "
-            "{lowest:.2f}. If that is under 0.2, add rungs; else take more draws. If the tails "
-            "are heavy, give a reference.",
-            {
-                "trips": trips.sum(),
-                "needed": needed,
-                "lowest": memory.record.means["swaps"].mean(0).min(),
-            },
-        )
+        yield memory.record.verdict()
 
     def remarks(self, memory: Ladder) -> Iterator[str]:
-        rates, trips = memory.record.means["swaps"].mean(0), memory.record.round_trips.sum()
-        yield (
-            f"Tempered: {self.rungs} rungs, {self.scans} scans a step, swap rates "
-            f"{rates.min():.2f} to {rates.max():.2f}, {trips:,} round trips"
-        )
+        yield f"Tempered: {self.rungs} rungs, {self.scans} scans a step, {memory.record.describe()}"
 
 
-def _flagged_within(state: State, faults: jax.Array) -> State:
+def _flagged_within(info: Info, faults: jax.Array) -> Info:
     """Faults are tallied by block, so set these in every part."""
-
-    def flag(info: Info) -> Info:
-        parts = {name: flag(part) for name, part in info.parts.items()}
-        return info.replace(faults=info.faults | faults, parts=parts)
-
-    return state.replace(info=flag(state.info))
+    parts = {name: _flagged_within(part, faults) for name, part in info.parts.items()}
+    return info.replace(faults=info.faults | faults, parts=parts)
 
 
 def _sizes(target: Target, position: PyTree) -> tuple[int, int]:
@@ -392,37 +378,3 @@ def _require_target_readers(sampler: Sampler) -> None:
                 "does not read the log-density, so every rung would sample the cold target. Use a "
                 "sampler that does, such as jm.Metropolis() or jm.Enumerate()."
             )
-
-
-def _checked_betas(rungs: Any, has_reference: bool) -> Any:
-    betas = as_array(rungs, "rungs")
-    if betas.ndim != 1 or len(betas) < 2:
-        raise ValueError(f"rungs must be a count, or two or more numbers, but got {rungs}.")
-    if not is_traced(betas):
-        known = np.asarray(betas, float)
-        ends_well = known[-1] == 0 if has_reference else known[-1] > 0
-        if not (known[0] == 1 and (np.diff(known) < 0).all() and ends_well):
-            end = "to 0, the reference" if has_reference else "and, with no reference, stay above 0"
-            raise ValueError(f"Inverse temperatures must fall from 1 {end}, but got {rungs}.")
-    return betas
-
-
-def _checked_reference(reference: Any) -> tuple[Any, Any]:
-    if not (isinstance(reference, tuple | list) and len(reference) == 2):
-        raise TypeError(f"reference must be a pair (draw, logdensity), but got {reference!r}.")
-    callbacks.require_callable(reference[0], "The reference's draw")
-    callbacks.require_callable(reference[1], "The reference's logdensity")
-    return tuple(reference)
-
-
-def _staged_reference(reference: tuple[Any, Any], position: PyTree) -> tuple[Any, Any]:
-    def draw(function: Any) -> Any:
-        return lambda key: callbacks.conform(function(key), position, "The reference's draw")
-
-    def density(function: Any) -> Any:
-        return lambda x: scalar(function(x), "The reference's logdensity", x)
-
-    return (
-        callbacks.stage_once(reference[0], draw, random.example()),
-        callbacks.stage_once(reference[1], density, position),
-    )
