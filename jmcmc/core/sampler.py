@@ -89,8 +89,8 @@ class Sampler(Frozen):
         """Whether moves subtract values of the log-density, and so suffer its NaN and rounding."""
         return self.reads_target
 
-    def coded(self, target: Target, position: PyTree) -> tuple[Coded, "Sampler"] | None:
-        """A model and a sampler that make the same moves faster, on a code for the position."""
+    def coded(self, target: Target, position: PyTree) -> Coded | None:
+        """The target over a code for the position, if this makes the same moves faster on one."""
         return None
 
     def roams(self, target: Target, position: PyTree) -> PyTree:

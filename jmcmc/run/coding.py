@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.kernel import Kernel
 from jmcmc.core.model import Coded
 from jmcmc.core.pytree import PyTree, is_traced
 from jmcmc.core.start import check_starts
@@ -22,16 +21,15 @@ from jmcmc.run.warmup import place
 def encode(setup: Setup, keep: Any) -> tuple[Setup, Any, Callable[[Result], Result]]:
     """The same run and `keep` in terms of the code, and a function that decodes its result."""
     start, kernel = setup.start, setup.start.kernel
-    coding = kernel.sampler.coded(kernel.target, setup.example)
-    if coding is None:
+    model = kernel.sampler.coded(kernel.target, setup.example)
+    if model is None:
         return setup, keep, lambda result: result
-    model, sampler = coding
     codes, faults = _encode_all(model, kernel.target.support, start.positions)
     if not is_traced(faults) and np.asarray(faults).any():
         warm, valid = place(kernel, start.positions, start.count)
         check_starts(kernel.target, start.positions, warm.states, valid)
     example = example_of(codes)
-    coded = Kernel(bind_target(model, model.support, example), sampler)
+    coded = kernel.replace(target=bind_target(model, model.support, example))
 
     def decode(result: Result) -> Result:
         positions = _decode_all(model, result.state.position)

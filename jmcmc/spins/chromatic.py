@@ -8,12 +8,14 @@ import numpy as np
 from jmcmc.core import random
 from jmcmc.core.model import Coded
 from jmcmc.core.pytree import PyTree, static
-from jmcmc.core.sampler import Sampler
 from jmcmc.core.target import Target
 from jmcmc.samplers import settings
+from jmcmc.spins.forms import Flattened, Form
+from jmcmc.spins.lattices import Lattice
 from jmcmc.spins.model import SpinModel
 from jmcmc.spins.packed import Packing
 from jmcmc.spins.sampler import SpinSampler
+from jmcmc.spins.slotted import Slotted
 
 _RULES = ("gibbs", "metropolis")
 # Smaller lattices, or emptier words, gain less from packing than it takes to compile.
@@ -66,19 +68,22 @@ class Chromatic(SpinSampler):
             )
         return self.replace(packing=packing)
 
-    def coded(self, target: Target, position: PyTree) -> tuple[Coded, Sampler] | None:
-        if self.packing is None:
-            return None
-        return self.packing.apply(target.logdensity, position.dtype), self.replace(packing=None)
+    def _form(self, model: Any, dtype: Any) -> Form:
+        if self.packing is not None:
+            return self.packing.apply(model, dtype)
+        return (Flattened if isinstance(model.graph, Lattice) else Slotted).of(model, dtype)
+
+    def coded(self, target: Target, position: PyTree) -> Coded | None:
+        model = target.logdensity
+        return None if isinstance(model, Form) else self._form(model, position.dtype)
 
     def move(
         self, key: jax.Array, model: Any, spins: PyTree, reversibly: bool
     ) -> tuple[PyTree, Any]:
-        if self.packing is not None:
-            model = self.packing.apply(model, spins.dtype)
-            on_words = self.replace(packing=None)
-            words, acceptance = on_words.move(key, model, model.encode(spins), reversibly)
-            return model.decode(words), acceptance
+        if not isinstance(model, Form):
+            form = self._form(model, spins.dtype)
+            code, acceptance = self.move(key, form, form.encode(spins), reversibly)
+            return form.decode(code), acceptance
 
         def sweep(number: Any, last: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
             before = last[1]

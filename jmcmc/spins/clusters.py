@@ -10,8 +10,8 @@ from jmcmc.core import random
 from jmcmc.core.pytree import PyTree
 from jmcmc.core.target import Target
 from jmcmc.spins.components import components
+from jmcmc.spins.graphs import look_up
 from jmcmc.spins.model import flip_chance
-from jmcmc.spins.networks import look_up
 from jmcmc.spins.sampler import SpinSampler
 
 
@@ -25,8 +25,8 @@ class SwendsenWang(SpinSampler):
     def move(
         self, key: jax.Array, model: Any, spins: jax.Array, reversibly: bool
     ) -> tuple[jax.Array, Any]:
-        graph, flipped = model.graph, model.reflect(key, spins)
-        sites = jnp.arange(graph.sites, dtype=np.int32).reshape(graph.shape)
+        graph, spins = model.graph, spins.ravel()
+        sites, flipped = jnp.arange(graph.sites, dtype=np.int32), model.reflect(key, spins)
         groups = zip(
             *map(graph.ends, (sites, spins, flipped)), graph.grouped(model.coupling), strict=True
         )
@@ -35,13 +35,14 @@ class SwendsenWang(SpinSampler):
             loss = model.alignment(own, other) - model.alignment(mirrored, other)
             rise = model.beta * coupling * loss
             holds = random.exponential(key, rise.shape, rise.dtype, stream) < rise
-            bonds.append((ends[0].ravel(), jnp.where(holds, ends[1], ends[0]).ravel()))
+            bonds.append((ends[0], jnp.where(holds, ends[1], ends[0])))
         roots = components(graph.sites, *map(jnp.concatenate, zip(*bonds, strict=True)))
 
-        rise = model.beta * (model.field_gain(spins) - model.field_gain(flipped))
-        rise = jax.ops.segment_sum(model.unless_clamped(rise, np.inf).ravel(), roots, graph.sites)
+        field, clamped = model.per_site()
+        rise = model.beta * (model.field_gain(field, spins) - model.field_gain(field, flipped))
+        rise = jax.ops.segment_sum(model.unless_clamped(clamped, rise, np.inf), roots, graph.sites)
         flips = random.uniform(key, rise.shape, rise.dtype) < flip_chance("gibbs", rise)
-        return jnp.where(look_up(flips, roots).reshape(graph.shape), flipped, spins), 1.0
+        return jnp.where(look_up(flips, roots), flipped, spins).reshape(graph.shape), 1.0
 
     def effort(self, target: Target, position: PyTree) -> int:
         return 20

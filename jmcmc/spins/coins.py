@@ -5,7 +5,6 @@ compared with the coin's bias a digit at a time, in logic that acts on all the b
 """
 
 import functools
-import math
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -39,13 +38,13 @@ def _product(word: jax.Array, multiplier: np.uint64) -> tuple[jax.Array, jax.Arr
         return (product >> np.uint64(32)).astype(np.uint32), product.astype(np.uint32)
 
 
-_philox, _threefry = jax.jit(philox), jax.jit(random.threefry)
+_philox, _threefry = jax.jit(philox), jax.jit(random.threefry, inline=True)
 
 
-def random_words(key: jax.Array, shape: tuple[int, ...]) -> Iterator[jax.Array]:
+def random_words(key: jax.Array, count: int) -> Iterator[jax.Array]:
     """`DIGITS` arrays of words. A GPU multiplies beside its logic, and a CPU rotates faster."""
     first, second = jax.random.key_data(key)
-    places, zero = jax.lax.iota(np.uint32, math.prod(shape)).reshape(shape), np.uint32(0)
+    places, zero = jax.lax.iota(np.uint32, count), np.uint32(0)
     if jax.default_backend() == "cpu":
         for call in np.arange(DIGITS // 2, dtype=np.uint32):
             yield from _threefry((first, second), (places, call))
@@ -65,12 +64,12 @@ def toss(
     digits = -((levels[:, None] >> jnp.arange(DIGITS, dtype=np.uint32)) & 1)
     digits = BARRIER(digits)
     below = jnp.zeros_like(kinds[0])
-    for place, word in enumerate(random_words(key, below.shape)):
+    for place, word in enumerate(random_words(key, len(below))):
         ones = [mask & digits[kind, place] for kind, mask in enumerate(kinds)]
         ones += [mask for mask, chance in fixed if round(chance * 2**DIGITS) >> place & 1]
         # From the last digit to the first: where two digits are equal, the later ones decide.
         bias = functools.reduce(operator.or_, ones)
-        below = (bias & below) | (~word & (bias | below))
+        below = (below & bias) | ((below | bias) & ~word)
     return below
 
 

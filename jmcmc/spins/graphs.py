@@ -1,18 +1,14 @@
 """What a spin model needs of its graph."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.pytree import Frozen, PyTree, is_traced, static
 
-# `total(f)` is each site's sum over its neighbours of coupling * f(neighbour's spin).
-Total = Callable[[Callable[[jax.Array], jax.Array]], jax.Array]
-# `update(key, spins, total, per_site)` gives new values for some sites that share no edge.
-Update = Callable[[jax.Array, jax.Array, Total, PyTree], jax.Array]
 # Sums over sites and edges are counted in 32 bits.
 MOST_EDGES = 2**31 - 1
 
@@ -45,7 +41,7 @@ class Graph(Frozen):
         raise NotImplementedError
 
     def ends(self, values: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
-        """`values` at the two ends of every edge, in a few groups of edges."""
+        """A flat array's entries at the two ends of every edge, in a few groups of edges."""
         raise NotImplementedError
 
     def grouped(self, coupling: Any) -> list[Any]:
@@ -61,17 +57,11 @@ class Graph(Frozen):
             )
         return coupling
 
-    def sweep(
-        self,
-        key: jax.Array,
-        update: Update,
-        spins: jax.Array,
-        coupling: Any,
-        per_site: PyTree,
-        backwards: bool,
-    ) -> jax.Array:
-        """Update every site once. The last axes of `per_site`'s leaves broadcast to the spins."""
-        raise NotImplementedError
+
+def look_up(values: jax.Array, indices: jax.Array) -> jax.Array:
+    """Index the last axis, with indices that are known to be in range."""
+    entries = jnp.asarray(values).at[..., indices]
+    return entries.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def on_device(tree: PyTree) -> PyTree:

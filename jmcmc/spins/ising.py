@@ -9,8 +9,7 @@ import numpy as np
 from jmcmc.core import random
 from jmcmc.spins import packed
 from jmcmc.spins.chromatic import Chromatic
-from jmcmc.spins.graphs import Total
-from jmcmc.spins.model import SpinModel, flip_chance
+from jmcmc.spins.model import SpinModel, Total, flip_chance
 
 
 class Ising(SpinModel):
@@ -50,8 +49,11 @@ class Ising(SpinModel):
     def alignment(self, first: jax.Array, second: jax.Array) -> jax.Array:
         return (first * second).astype(np.int32)
 
-    def field_gain(self, spins: jax.Array) -> jax.Array:
-        return self.field * spins
+    def flat_field(self) -> jax.Array:
+        return self.field.ravel() if self.field.ndim else self.field
+
+    def field_gain(self, field: jax.Array, spins: jax.Array) -> jax.Array:
+        return field * spins
 
     def total_energy(self, spins: jax.Array) -> jax.Array:
         if view := packed.view(self, spins):

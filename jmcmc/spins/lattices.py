@@ -1,9 +1,6 @@
 """Hypercubic lattices. Neighbours are found by shifting, so nothing is stored."""
 
-import functools
-import itertools
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import PyTree, namespace, static
+from jmcmc.core.pytree import static
 from jmcmc.samplers import settings
 from jmcmc.spins import colouring as colourings
-from jmcmc.spins.graphs import MOST_EDGES, Graph, Update, on_device
+from jmcmc.spins.graphs import MOST_EDGES, Graph, on_device
 
 
 class Lattice(Graph):
@@ -40,76 +37,70 @@ class Lattice(Graph):
     @property
     def edges(self) -> np.ndarray:
         sites = np.arange(self.sites, dtype=np.int32).reshape(self.shape)
-        return np.concatenate([np.stack(pair, -1).reshape(-1, 2) for pair in self.ends(sites)])
+        groups = [
+            np.stack([sites, np.roll(sites, -1, axis)], -1)[tuple(map(slice, shape))]
+            for axis, shape in enumerate(self._bond_shapes())
+        ]
+        return np.concatenate([group.reshape(-1, 2) for group in groups])
 
     @property
     def colouring(self) -> jax.Array:
+        return self.colours().reshape(self.shape)
+
+    def colours(self) -> jax.Array:
+        """The colouring, flattened."""
         if self.given_colouring is not None:
             return self.given_colouring
         # Rings alternate 0 and 1, and an odd one ends in 2. Sums of ring colourings are proper.
         total = jnp.zeros((), np.int32)
         for axis, (side, wraps) in enumerate(zip(self.shape, self.periodic, strict=True)):
-            place = jax.lax.broadcasted_iota(np.int32, self.shape, axis)
-            ring = place & 1
-            total += jnp.where(place == side - 1, 2, ring) if wraps and side % 2 else ring
+            place = coordinate(self.shape, axis).astype(np.int32)
+            total += jnp.where(place == side - 1, 2, place & 1) if wraps and side % 2 else place & 1
         return total & 1 if self.colour_count == 2 else total % 3
 
-    def ends(self, values: Any) -> list[tuple[Any, Any]]:
-        def along(axis: int, part: slice) -> Any:
-            return values[(slice(None),) * axis + (part,)]
-
-        return [
-            (values, namespace(values).roll(values, -1, axis))
-            if wraps
-            else (along(axis, slice(None, -1)), along(axis, slice(1, None)))
-            for axis, wraps in enumerate(self.periodic)
-        ]
+    def ends(self, values: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
+        return [(values, shift(values, self.shape, axis, 1)) for axis in range(len(self.shape))]
 
     def grouped(self, coupling: Any) -> list[Any]:
-        shapes = self._bond_shapes()
-        if not coupling.ndim:
-            return [coupling] * len(shapes)
-        stops = itertools.pairwise([0, *itertools.accumulate(map(math.prod, shapes))])
-        return [coupling[a:b].reshape(shape) for (a, b), shape in zip(stops, shapes, strict=True)]
+        """For each axis, the coupling from each site to the next, which is 0 at an open end."""
+        groups, first = [], 0
+        for axis, shape in enumerate(self._bond_shapes()):
+            if coupling.ndim:
+                values = coupling[first : (first := first + math.prod(shape))].reshape(shape)
+                ends = [(0, side - bonds) for side, bonds in zip(self.shape, shape, strict=True)]
+                groups.append(jnp.pad(values, ends).ravel())
+            elif self.periodic[axis]:
+                groups.append(coupling)
+            else:
+                groups.append(jnp.where(coordinate(self.shape, axis) < shape[axis], coupling, 0))
+        return groups
 
     def couplings(self, coupling: Any) -> Any:
         by_axis = all(self.periodic) and coupling.shape == (len(self.shape), *self.shape)
         return super().couplings(coupling.ravel() if by_axis else coupling)
 
-    def forward(self, coupling: Any) -> list[Any]:
-        """For each axis, the coupling from each site to the next, which is 0 at an open end."""
 
-        def padded(values: Any, shape: tuple[int, ...]) -> Any:
-            ends = [(0, side - bonds) for side, bonds in zip(self.shape, shape, strict=True)]
-            return values if shape == self.shape else jnp.pad(jnp.broadcast_to(values, shape), ends)
+def coordinate(shape: tuple[int, ...], axis: int) -> jax.Array:
+    """Each site's place along `axis`, flattened."""
+    sites = jax.lax.iota(np.uint32, math.prod(shape))
+    return sites // math.prod(shape[axis + 1 :]) % shape[axis]
 
-        return list(map(padded, self.grouped(coupling), self._bond_shapes()))
 
-    def sweep(
-        self,
-        key: jax.Array,
-        update: Update,
-        spins: jax.Array,
-        coupling: Any,
-        per_site: PyTree,
-        backwards: bool,
-    ) -> jax.Array:
-        bonds = [
-            (jnp.roll(weight, 1, axis) if step == 1 and weight.ndim else weight, step, axis)
-            for axis, weight in enumerate(self.forward(coupling))
-            for step in (-1, 1)
-        ]
+def shift(
+    values: jax.Array,
+    shape: tuple[int, ...],
+    axis: int,
+    step: int,
+    wrap: Callable[[jax.Array], jax.Array] = lambda values: values,
+) -> jax.Array:
+    """For each site, the value one `step` along `axis`, after `wrap` if that is round the end.
 
-        def turn(colour: Any, spins: jax.Array) -> jax.Array:
-            def total(function: Callable[[jax.Array], jax.Array]) -> jax.Array:
-                terms = [w * function(jnp.roll(spins, step, axis)) for w, step, axis in bonds]
-                return functools.reduce(operator.add, terms)
-
-            # All colours share the key, as each site keeps its random number in just one of them.
-            chosen = self.colouring == (self.colour_count - 1 - colour if backwards else colour)
-            return jnp.where(chosen, update(key, spins, total, per_site), spins)
-
-        return jax.lax.fori_loop(0, self.colour_count, turn, spins)
+    Lattices are kept flat, so that every loop over one is long and contiguous whatever its shape.
+    """
+    stride, side = math.prod(shape[axis + 1 :]), shape[axis]
+    near = jnp.roll(values, -step * stride)
+    far = near if axis == 0 else jnp.roll(values, step * stride * (side - 1))
+    return jnp.where(coordinate(shape, axis) == (side - 1 if step == 1 else 0), wrap(far), near)
 
 
 def lattice(shape: Any, periodic: Any = True, *, colouring: Any = None) -> Lattice:
@@ -137,4 +128,6 @@ def lattice(shape: Any, periodic: Any = True, *, colouring: Any = None) -> Latti
     if colouring is None:
         return made
     colours = colourings.checked(colouring, sides, made.edges)
-    return made.replace(colour_count=int(colours.max()) + 1, given_colouring=on_device(colours))
+    return made.replace(
+        colour_count=int(colours.max()) + 1, given_colouring=on_device(colours.ravel())
+    )

@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmcmc.spins.lattices import coordinate, shift
+
 BITS = 32
 # The words of each colour.
 Words = tuple[jax.Array, jax.Array]
@@ -55,18 +57,22 @@ class Layout:
         shape = [size for count in self.blocks for size in (count, 1)]
         return jnp.arange(self.bits, dtype=np.uint32).reshape(shape)
 
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """How the words of one colour are arranged. They are stored flat."""
+        return (*self.block[:-1], self.block[-1] // 2)
+
     def _odd_rows(self) -> jax.Array:
-        """Whether each row along the last axis starts with colour 1."""
-        shape = (*self.block[:-1], 1)
-        places = [jax.lax.broadcasted_iota(np.int32, shape, axis) for axis in range(len(shape))]
-        return (sum(places[1:], places[0]) & 1) == 1
+        """For each word, whether its row along the last axis starts with colour 1."""
+        places = [coordinate(self.grid, axis) for axis in range(len(self.grid) - 1)]
+        return (sum(places, jnp.zeros((), np.uint32)) & 1) == 1
 
     def pack(self, flags: jax.Array) -> Words:
         """A bit for each site."""
         cut = [size for pair in zip(self.blocks, self.block, strict=True) for size in pair]
         bits = flags.reshape(cut).astype(np.uint32) << self._shifts()
-        grid = bits.sum(tuple(range(0, len(cut), 2)), np.uint32)
-        even, odd, swapped = grid[..., ::2], grid[..., 1::2], self._odd_rows()
+        even, odd = bits.sum(tuple(range(0, len(cut), 2)), np.uint32).reshape(-1, 2).T
+        swapped = self._odd_rows()
         return jnp.where(swapped, odd, even), jnp.where(swapped, even, odd)
 
     def unpack(self, words: Words) -> jax.Array:
@@ -77,18 +83,11 @@ class Layout:
 
     def neighbours(self, other: jax.Array, colour: int, axis: int, step: int) -> jax.Array:
         """For the sites of `colour`, the bits of the `other` colour one `step` along `axis`."""
-        moved = self._roll(other, axis, step)
+        moved = shift(other, self.grid, axis, step, lambda x: self._across_seam(x, axis, step))
         if axis < len(self.shape) - 1:
             return moved
         # Each word of a row has one of its two neighbours in the row at its own index.
         return jnp.where(self._odd_rows() ^ (bool(colour) == (step == 1)), moved, other)
-
-    def _roll(self, words: jax.Array, axis: int, step: int) -> jax.Array:
-        length = words.shape[axis]
-        head, tail = jnp.split(words, [1 if step == 1 else length - 1], axis)
-        if step == 1:
-            return jnp.concatenate([tail, self._across_seam(head, axis, step)], axis)
-        return jnp.concatenate([self._across_seam(tail, axis, step), head], axis)
 
     def _across_seam(self, words: jax.Array, axis: int, step: int) -> jax.Array:
         """Give each block the bits of the next block along `axis`, or of the one before."""

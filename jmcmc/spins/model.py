@@ -13,11 +13,13 @@ from jmcmc.core.pytree import PyTree, as_array, is_traced
 from jmcmc.core.support import Discrete
 from jmcmc.core.target import as_float
 from jmcmc.spins import networks
-from jmcmc.spins.graphs import Graph, Total, on_device
+from jmcmc.spins.graphs import Graph, on_device
 
 # Under the Metropolis rule a site takes its turn this often. If it always did, a sweep at
 # beta = 0 would flip every spin for ever, and some patterns would be traps at any beta.
 METROPOLIS_TURNS = 7 / 8
+# `total(f)` is each site's sum over its neighbours of coupling * f(neighbour's spin).
+Total = Callable[[Callable[[jax.Array], jax.Array]], jax.Array]
 
 
 class Spins(Discrete):
@@ -63,8 +65,8 @@ class SpinModel(Model):
         """Minus an edge's energy at unit coupling, as integers."""
         raise NotImplementedError
 
-    def field_gain(self, spins: jax.Array) -> jax.Array:
-        """Minus each site's energy in the field."""
+    def field_gain(self, field: jax.Array, spins: jax.Array) -> jax.Array:
+        """Minus the energy of each of some flat spins, in their part of `flat_field`."""
         raise NotImplementedError
 
     def order(self, spins: jax.Array) -> jax.Array:
@@ -81,9 +83,13 @@ class SpinModel(Model):
         """New values for sites that share no edge."""
         raise NotImplementedError
 
-    def site_field(self) -> jax.Array:
-        """The field, with last axes that broadcast to the spins."""
-        return self.field
+    def flat_field(self) -> jax.Array:
+        """The field, whose last axis runs over the sites unless it is uniform."""
+        raise NotImplementedError
+
+    def per_site(self) -> tuple[jax.Array, Any]:
+        """The field and the clamps, for flat spins."""
+        return self.flat_field(), None if self.clamped is None else self.clamped.ravel()
 
     def packing(self) -> Any:
         """How its spins can be packed into bits, or `None` if they cannot."""
@@ -101,7 +107,7 @@ class SpinModel(Model):
         """Independent uniform spins, with the clamped sites at their values."""
         ranks = random.below(random.as_key(key), len(self.values), self.graph.shape)
         spins = int(self.values[0]) + int(self.values[1] - self.values[0]) * ranks
-        return self.unless_clamped(spins, self.clamped)
+        return self.unless_clamped(self.clamped, spins, self.clamped)
 
     def __call__(self, spins: Any) -> jax.Array:
         return self._measure(type(self).log_weight, spins)
@@ -111,7 +117,8 @@ class SpinModel(Model):
         return jnp.where(self.support.holds_clamps(spins), weight, -np.inf)
 
     def total_energy(self, spins: jax.Array) -> jax.Array:
-        energy = -self.field_gain(spins).sum()
+        spins = spins.ravel()
+        energy = -self.field_gain(self.flat_field(), spins).sum()
         groups = zip(self.graph.ends(spins), self.graph.grouped(self.coupling), strict=True)
         for ends, coupling in groups:
             aligned = self.alignment(*ends)  # Counted exactly, if the coupling is uniform.
@@ -129,25 +136,15 @@ class SpinModel(Model):
             function = jax.vmap(function, (None, 0))
         return function(self, jnp.asarray(spins))
 
-    def sweep(self, key: jax.Array, spins: jax.Array, rule: str, backwards: bool) -> jax.Array:
-        """Update every free site once, a colour at a time."""
+    def update(
+        self, key: jax.Array, rule: str, spins: jax.Array, total: Total, field: Any, clamped: Any
+    ) -> jax.Array:
+        """`redraw`, at the free sites."""
+        new = self.redraw(key, rule, spins, total, field).astype(spins.dtype)
+        return self.unless_clamped(clamped, new, spins)
 
-        def update(key: jax.Array, old: jax.Array, total: Total, here: PyTree) -> jax.Array:
-            field, clamped = here
-            new = self.redraw(key, rule, old, total, field).astype(old.dtype)
-            return new if clamped is None else jnp.where(clamped == self.free, new, old)
-
-        per_site = self.site_field(), self.clamped
-        return self.graph.sweep(key, update, spins, self.coupling, per_site, backwards)
-
-    def share_changed(self, before: jax.Array, after: jax.Array) -> jax.Array:
-        return (before != after).mean()
-
-    def unless_clamped(self, values: jax.Array, otherwise: Any) -> jax.Array:
-        """`values` at the free sites."""
-        if self.clamped is None:
-            return values
-        return jnp.where(self.clamped == self.free, values, otherwise)
+    def unless_clamped(self, clamped: Any, values: jax.Array, otherwise: Any) -> jax.Array:
+        return values if clamped is None else jnp.where(clamped == self.free, values, otherwise)
 
     @property
     def support(self) -> Spins:

@@ -1,22 +1,20 @@
 """Graphs given by their edges, with the tables that let a sweep update many sites at once."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core import random
-from jmcmc.core.pytree import PyTree, as_array
+from jmcmc.core.pytree import as_array
 from jmcmc.samplers import settings
 from jmcmc.spins import colouring as colourings
-from jmcmc.spins.graphs import Graph, Update, on_device, whole_numbers
+from jmcmc.spins.graphs import Graph, look_up, on_device, whole_numbers
 
-# One more batch costs about as much as updating this many more sites.
-_BATCH_OVERHEAD = 64
-# Padding every site to the largest degree may add this many entries for nothing.
-_FREE_PADDING = 4096
+# One more row costs about as much as updating this many more sites.
+_CPU_ROW_OVERHEAD, _ACCELERATOR_ROW_OVERHEAD = 16, 1024
+_VECTOR = 16
+# How much padding is better than a longer program: so many neighbours, and a share of them all.
+_FREE_PADDING, _PADDING_SHARE = 4096, 0.1
 
 
 class Batches(NamedTuple):
@@ -73,46 +71,6 @@ class Network(Graph):
             )
         with jax.ensure_compile_time_eval():
             return coupling * self.weights
-
-    def sweep(
-        self,
-        key: jax.Array,
-        update: Update,
-        spins: jax.Array,
-        coupling: Any,
-        per_site: PyTree,
-        backwards: bool,
-    ) -> jax.Array:
-        weights = jnp.pad(jnp.broadcast_to(coupling, (self.edge_count,)), (0, 1))
-
-        def turn(slotted: jax.Array, row: Any) -> tuple[jax.Array, None]:
-            first, sites, neighbours, bonds = row
-
-            def total(function: Callable[[jax.Array], jax.Array]) -> jax.Array:
-                return (bonds * function(look_up(slotted, neighbours))).sum(-2)
-
-            own = jax.lax.dynamic_slice_in_dim(slotted, first, len(sites))
-            here = jax.tree.map(
-                lambda x: look_up(x, sites) if x.shape[-1:] == self.shape else x, per_site
-            )
-            new = update(random.fold(key, first), own, total, here)
-            return jax.lax.dynamic_update_slice_in_dim(slotted, new, first, 0), None
-
-        order = jnp.concatenate([group.sites.ravel() for group in self.batches])
-        firsts = np.cumsum([0, *(group.sites.size for group in self.batches)]).tolist()
-        slotted = look_up(spins, order)
-        for first, group in list(zip(firsts, self.batches, strict=False))[:: 1 - 2 * backwards]:
-            rows, width = group.sites.shape
-            starts = first + width * jnp.arange(rows, dtype=np.int32)
-            tables = starts, group.sites, group.neighbours, look_up(weights, group.edges)
-            slotted, _ = jax.lax.scan(turn, slotted, tables, reverse=backwards)
-        return look_up(slotted, self.slots)
-
-
-def look_up(values: jax.Array, indices: jax.Array) -> jax.Array:
-    """Index the last axis, with indices that are known to be in range."""
-    entries = jnp.asarray(values).at[..., indices]
-    return entries.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def graph(edges: Any, sites: int | None = None, *, colouring: Any = None) -> Network:
@@ -185,11 +143,9 @@ def _checked_pairs(edges: Any) -> np.ndarray:
 
 
 def _schedule(pairs: np.ndarray, colours: np.ndarray) -> tuple[np.ndarray, tuple[Batches, ...]]:
-    """Each site's slot, and the batches. Their number grows as the log of the largest degree."""
+    """Each site's slot, and the batches."""
     degrees = np.bincount(pairs.ravel(), minlength=len(colours))
-    classes = np.ceil(np.log2(np.maximum(degrees, 4)))
-    if degrees.max() * len(degrees) <= 1.5 * degrees.sum() + _FREE_PADDING:
-        classes[:] = 0
+    classes = _degree_classes(degrees)
     groups = [_rows(np.flatnonzero(classes == c), colours) for c in np.unique(classes)]
     order = np.concatenate([rows.ravel() for rows in groups])
     slots = np.zeros(len(colours), np.int32)
@@ -208,12 +164,25 @@ def _schedule(pairs: np.ndarray, colours: np.ndarray) -> tuple[np.ndarray, tuple
     return slots, tuple(batches)
 
 
+def _degree_classes(degrees: np.ndarray) -> np.ndarray:
+    """Sites are padded to the largest degree in their class. Split where that wastes most."""
+    values, counts = np.unique(degrees, return_counts=True)
+    tops, affordable = [values[-1]], _FREE_PADDING + _PADDING_SHARE * degrees.sum()
+    while (padding := np.array(tops)[np.searchsorted(tops, values)] - values) @ counts > affordable:
+        below = np.cumsum(counts)
+        earlier = np.maximum.accumulate(np.where(padding == 0, below, 0))
+        tops = sorted([*tops, values[np.argmax(padding * (below - earlier))]])
+    return np.searchsorted(tops, degrees)
+
+
 def _rows(sites: np.ndarray, colours: np.ndarray) -> np.ndarray:
     """`sites` in rows of one colour, padded with -1, at the width that costs least."""
     sites = sites[np.argsort(colours[sites], kind="stable")]
     counts = np.unique(colours[sites], return_counts=True)[1]
     widths = -(-counts.max() // np.unique(np.geomspace(1, counts.max(), 64).astype(int)))
-    width = min(widths, key=lambda w: (-(-counts // w)).sum() * (w + _BATCH_OVERHEAD))
+    widths = np.where(widths > _VECTOR, widths + -widths % _VECTOR, widths)
+    overhead = _CPU_ROW_OVERHEAD if jax.default_backend() == "cpu" else _ACCELERATOR_ROW_OVERHEAD
+    width = min(widths, key=lambda width: (-(-counts // width)).sum() * (width + overhead))
     parts = np.split(sites, np.cumsum(counts)[:-1])
     padded = [np.pad(part, (0, -len(part) % width), constant_values=-1) for part in parts]
     return np.concatenate(padded).reshape(-1, width)

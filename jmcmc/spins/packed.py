@@ -12,20 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import random
-from jmcmc.core.model import Coded
 from jmcmc.core.pytree import PyTree, is_traced, static
-from jmcmc.core.support import Countable
 from jmcmc.spins import coins
+from jmcmc.spins.forms import Form, Unchecked
 from jmcmc.spins.lattices import Lattice
 from jmcmc.spins.layout import Layout, Words
 from jmcmc.spins.model import METROPOLIS_TURNS, SpinModel, flip_chance
-
-
-class Bits(Countable):
-    """Any words."""
-
-    def contains(self, x: jax.Array) -> jax.Array:
-        return jnp.ones((), bool)
 
 
 @dataclass(frozen=True)
@@ -58,7 +50,7 @@ class Packing:
             return _pack_model(model, self, np.dtype(dtype))
 
 
-class Packed(Coded):
+class Packed(Form):
     """A set bit is a spin of -1. `negative` and `present` mark each axis's forward bonds."""
 
     beta: Any
@@ -68,7 +60,6 @@ class Packed(Coded):
     present: tuple[Words, ...] | None
     movable: Words | None
     layout: Layout = static()
-    dtype: Any = static()
 
     def encode(self, position: jax.Array) -> Words:
         return self.layout.pack(position < 0)
@@ -85,8 +76,8 @@ class Packed(Coded):
             _OBSERVED.reset(token)
 
     @property
-    def support(self) -> tuple[Bits, Bits]:
-        return Bits(), Bits()
+    def support(self) -> tuple[Unchecked, Unchecked]:
+        return Unchecked(), Unchecked()
 
     @property
     def sites(self) -> int:
@@ -166,6 +157,8 @@ class Packed(Coded):
         for colour in (1, 0) if backwards else (0, 1):
             flips = self._flips(random.fold(key, colour), words, colour, rule)
             new = words[colour] ^ (flips & (self.movable or [self.layout.used] * 2)[colour])
+            # XLA drops this slice. It has the fused engine store the words, not make them again.
+            new = jax.lax.dynamic_slice_in_dim(new, 0, len(new))
             words = (words[0], new) if colour else (new, words[1])
         return words
 
@@ -179,10 +172,11 @@ def _pack_model(model: Any, packing: Packing, dtype: Any) -> Packed:
     layout, coupling = packing.layout, model.coupling
 
     def marks(wanted: Callable[[jax.Array], jax.Array]) -> tuple[Words, ...]:
-        forward = model.graph.forward(coupling if packing.mixed_signs else jnp.ones(()))
-        return tuple(layout.pack(jnp.broadcast_to(wanted(x), layout.shape)) for x in forward)
+        forward = model.graph.grouped(coupling if packing.mixed_signs else jnp.ones(()))
+        return tuple(layout.pack(jnp.broadcast_to(wanted(x), model.graph.sites)) for x in forward)
 
     return Packed(
+        dtype,
         model.beta,
         abs(coupling).max() if packing.mixed_signs else coupling,
         model.field if packing.has_field else None,
@@ -190,7 +184,6 @@ def _pack_model(model: Any, packing: Packing, dtype: Any) -> Packed:
         marks(lambda bond: bond != 0) if packing.missing_bonds else None,
         None if model.clamped is None else layout.pack(model.clamped == model.free),
         layout,
-        dtype,
     )
 
 

@@ -10,8 +10,7 @@ from jmcmc.core import random
 from jmcmc.core.pytree import static
 from jmcmc.samplers import settings
 from jmcmc.spins.chromatic import Chromatic
-from jmcmc.spins.graphs import Total
-from jmcmc.spins.model import SpinModel, flip_chance
+from jmcmc.spins.model import SpinModel, Total, flip_chance
 
 _MOST_STATES = 4096
 
@@ -67,18 +66,13 @@ class Potts(SpinModel):
     def _one_hot(self, spins: jax.Array) -> jax.Array:
         return spins == jax.lax.broadcasted_iota(np.int32, (self.states, *spins.shape), 0)
 
-    def site_field(self) -> jax.Array:
-        if self.field.ndim == 1:
-            return self.field.reshape(-1, *[1] * len(self.graph.shape))
-        return jnp.moveaxis(self.field, -1, 0) if self.field.ndim else self.field
+    def flat_field(self) -> jax.Array:
+        return self.field.reshape(-1, self.states).T if self.field.ndim else self.field
 
-    def _gain(self, field: jax.Array, spins: jax.Array) -> jax.Array:
+    def field_gain(self, field: jax.Array, spins: jax.Array) -> jax.Array:
         if not field.ndim:
             return jnp.broadcast_to(field, spins.shape)
         return jnp.where(self._one_hot(spins), field, 0).sum(0)
-
-    def field_gain(self, spins: jax.Array) -> jax.Array:
-        return self._gain(self.site_field(), spins)
 
     def order(self, spins: jax.Array) -> jax.Array:
         commonest = self._one_hot(spins.ravel()).sum(1).max().astype(self.beta.dtype)
@@ -98,6 +92,6 @@ class Potts(SpinModel):
         other = spins.astype(np.int32) + 1 + random.below(key, self.states - 1, spins.shape)
         other = jnp.where(other < self.states, other, other - self.states)
         loss = total(lambda near: self.alignment(near, spins) - self.alignment(near, other))
-        rise = self.beta * (loss + self._gain(field, spins) - self._gain(field, other))
+        rise = self.beta * (loss + self.field_gain(field, spins) - self.field_gain(field, other))
         moves = random.uniform(key, spins.shape, rise.dtype) < flip_chance(rule, rise)
         return jnp.where(moves, other, spins)

@@ -1,0 +1,83 @@
+"""The forms that a model takes for sweeping, and the one for any model on a lattice."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmcmc.core.model import Coded
+from jmcmc.core.pytree import PyTree, static
+from jmcmc.core.support import Countable
+from jmcmc.spins.lattices import shift
+
+
+class Unchecked(Countable):
+    """The support of a code. Its positions were checked before they were encoded."""
+
+    def contains(self, x: jax.Array) -> jax.Array:
+        return jnp.ones((), bool)
+
+
+class Form(Coded):
+    """A spin model, over a code that is quick to sweep. `dtype` is that of the user's spins."""
+
+    dtype: Any = static()
+
+    def sweep(self, key: jax.Array, code: PyTree, rule: str, backwards: bool) -> PyTree:
+        """Update every free site once, a colour at a time."""
+        raise NotImplementedError
+
+    def share_changed(self, before: PyTree, after: PyTree) -> jax.Array:
+        """The fraction of the sites that differ."""
+        return (self.decode(before) != self.decode(after)).mean()
+
+
+class Flattened(Form):
+    """The spins of a lattice as one vector. Every site is redrawn, and one colour is kept."""
+
+    model: Any
+
+    @classmethod
+    def of(cls, model: Any, dtype: Any) -> Self:
+        return cls(dtype, model)
+
+    def encode(self, position: jax.Array) -> jax.Array:
+        return position.ravel().astype(np.int32)
+
+    def decode(self, code: jax.Array) -> jax.Array:
+        return code.reshape(self.model.graph.shape).astype(self.dtype)
+
+    @property
+    def support(self) -> Unchecked:
+        return Unchecked()
+
+    @property
+    def cost(self) -> int:
+        return self.model.cost
+
+    def __call__(self, position: jax.Array) -> jax.Array:
+        return -self.model.beta * self.model.total_energy(position)
+
+    def sweep(self, key: jax.Array, code: jax.Array, rule: str, backwards: bool) -> jax.Array:
+        model, graph = self.model, self.model.graph
+        bonds = [
+            (shift(weight, graph.shape, axis, -1) if step < 0 < weight.ndim else weight, axis, step)
+            for axis, weight in enumerate(graph.grouped(model.coupling))
+            for step in (1, -1)
+        ]
+
+        def turn(number: Any, spins: jax.Array) -> jax.Array:
+            def total(function: Callable[[jax.Array], jax.Array]) -> jax.Array:
+                terms = [w * function(shift(spins, graph.shape, *way)) for w, *way in bonds]
+                return functools.reduce(operator.add, terms)
+
+            # All colours share the key, as each site keeps its random number in just one of them.
+            new = model.update(key, rule, spins, total, *model.per_site())
+            colour = graph.colour_count - 1 - number if backwards else number
+            return jnp.where(graph.colours() == colour, new, spins)
+
+        return jax.lax.fori_loop(0, graph.colour_count, turn, code)
