@@ -36,10 +36,9 @@ def seal(results: PyTree, causes: PyTree) -> PyTree:
     sources = list(filter(is_varied, jax.tree.leaves(causes)))
     if not sources:
         return results
-    leaves, structure = jax.tree.flatten(results)
-    reals = [jnp.asarray(leaf) for leaf in leaves if _is_real(leaf)]
+    reals = [jnp.asarray(leaf) for leaf in jax.tree.leaves(results) if _is_real(leaf)]
     marked = iter(_seal.bind(*reals, *sources, count=len(reals)))
-    return structure.unflatten([next(marked) if _is_real(leaf) else leaf for leaf in leaves])
+    return jax.tree.map(lambda leaf: next(marked) if _is_real(leaf) else leaf, results)
 
 
 def is_varied(leaf: Any) -> bool:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jmcmc.core.pytree import PyTree, is_float
 from jmcmc.core.sampler import moves
-from jmcmc.core.support import Integer, Support
+from jmcmc.core.support import Support
 from jmcmc.run.result import Result
 from jmcmc.run.setup import Start
 
@@ -32,13 +32,12 @@ def follow_supports(start: Start, earlier: Result) -> Start:
 
 @jax.jit
 def _follow(positions: PyTree, old: PyTree, new: PyTree) -> PyTree:
+    def form(support: Support) -> Any:
+        return jax.tree.structure(support), [bound.shape for bound in jax.tree.leaves(support)]
+
     def follow(x: jax.Array, old: Support, new: Support) -> Any:
-        bounds = [jax.tree.leaves(support) for support in (old, new)]
-        alike = jax.tree.structure(old) == jax.tree.structure(new)
-        if not (alike and bounds[0] and is_float(x)) or isinstance(new, Integer):
-            return x
-        pairs = list(zip(*bounds, strict=True))
-        if any(a.shape != b.shape for a, b in pairs):
+        pairs = list(zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=False))
+        if not (pairs and is_float(x) and form(old) == form(new)):
             return x
         moved = new.constrain(old.unconstrain(x).astype(x.dtype))[0].astype(x.dtype)
         return jnp.where(jnp.stack([(a == b).all() for a, b in pairs]).all(), x, moved)

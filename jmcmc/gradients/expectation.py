@@ -68,9 +68,9 @@ def expectation(
     -3
     """
     require_callable(f, "f")
-    setup, finish = _begin(key, logdensity, init, sampler, transport, **options)
+    setup, finish = begin(key, logdensity, init, sampler, transport, **options)
     staged = stage(lambda x: _averageable(f(x), transport), setup.example)
-    return _reported(estimate_from(setup.start.kernel.target, staged, finish(), transport))
+    return reported(estimate_from(setup.start.kernel.target, staged, finish(), transport))
 
 
 def relative_log_normalizer(
@@ -93,8 +93,8 @@ def relative_log_normalizer(
     >>> round(float(jax.grad(log_z)(0.5)))
     2
     """
-    setup, finish = _begin(key, logdensity, init, sampler, transport, **options)
-    return _reported(estimate_from(setup.start.kernel.target, None, finish(), transport))
+    setup, finish = begin(key, logdensity, init, sampler, transport, **options)
+    return reported(estimate_from(setup.start.kernel.target, None, finish(), transport))
 
 
 def estimate_from(
@@ -115,7 +115,7 @@ def estimate_from(
     return Estimate.of(jackknife, result.replace(state=state, statistics=statistics), flaws)
 
 
-def _begin(
+def begin(
     key: Any,
     logdensity: Any,
     init: Any,
@@ -175,7 +175,8 @@ def _blanked(jackknife: Jackknife, invalid: jax.Array) -> Jackknife:
     return jackknife._replace(whole=jax.tree.map(lambda x: x * factor, jackknife.whole))
 
 
-def _reported(estimate: Estimate) -> Estimate:
+def reported(estimate: Estimate) -> Estimate:
+    """`estimate`, after warning the caller's caller of any doubt that is known."""
     if not is_traced(estimate.ok) and not estimate.ok:
         warnings.warn(" ".join(frozen(estimate).problems), SamplingWarning, stacklevel=3)
     return estimate

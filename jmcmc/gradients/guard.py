@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.pytree import PyTree, is_traced
-from jmcmc.core.seal import is_varied
+from jmcmc.core.seal import frozen, is_varied
 from jmcmc.gradients import jumps
 from jmcmc.gradients.change import change
 from jmcmc.gradients.jackknife import Jackknife
@@ -34,10 +34,13 @@ def guard(
 
     Outside `jit` and `vmap` it raises instead. With `transport`, every jump moves.
     """
-    varied = tuple(n for n, leaf in enumerate(jax.tree.leaves(model)) if is_varied(leaf))
+    leaves = jax.tree.leaves(model)
+    varied = tuple(number for number, leaf in enumerate(leaves) if is_varied(leaf))
     if not varied or all(support.is_discrete for support, _ in model.target.leaves(draws)):
         return statistic, dict.fromkeys(SENTENCES, np.False_)
-    whole, found = _guard(statistic.whole, model, draws, varied, transport)
+    # Unless a derivative is taken, nothing reads the search, and the compiler drops it.
+    moves = _search(frozen(model), draws, varied, transport)
+    whole, found = _spoil(statistic.whole, [leaves[number] for number in varied], moves)
     for kind, sentence in SENTENCES.items():
         if not is_traced(found) and found[kind]:
             raise ValueError(sentence)
@@ -45,20 +48,26 @@ def guard(
 
 
 @functools.partial(jax.jit, static_argnames=("varied", "transport"))
-def _guard(
-    whole: PyTree, model: jumps.Model, draws: PyTree, varied: tuple[int, ...], transport: bool
-) -> tuple[PyTree, dict[str, jax.Array]]:
-    """Unless a derivative is taken, nothing reads the search, and the compiler drops it."""
-    still = jax.lax.stop_gradient(model)
-    lines = jumps.Lines.among(still.target, end_to_end(draws))
-    walls = jumps.moving_walls(still, lines, varied, transport)
-    steps = jumps.moving_steps(still, lines, varied, transport)
-    sums = [jax.tree.leaves(model)[number].sum().real for number in varied]
-    spoilers = jnp.where(walls | steps, np.nan, 0)
-    zero = jnp.expm1(change(sum(x * spoiler for x, spoiler in zip(sums, spoilers, strict=True))))
+def _search(
+    model: jumps.Model, draws: PyTree, varied: tuple[int, ...], transport: bool
+) -> dict[str, jax.Array]:
+    lines = jumps.Lines.among(model.target, end_to_end(draws))
+    return {
+        "wall": jumps.moving_walls(model, lines, varied, transport),
+        "step": jumps.moving_steps(model, lines, varied, transport),
+    }
+
+
+@jax.jit
+def _spoil(whole: PyTree, parameters: list[jax.Array], moves: dict[str, jax.Array]) -> Any:
+    """Add a zero, whose derivatives are NaN in the parameters that move a jump."""
+    sums = [array.sum().real for array in parameters]
+    spoilers = jnp.where(moves["wall"] | moves["step"], np.nan, 0)
+    terms = (x * spoiler for x, spoiler in zip(sums, spoilers, strict=True))
+    zero = jnp.expm1(change(sum(terms, jnp.zeros(()))))
     found = {
         kind: jnp.stack(list(map(_if_differentiated, sums, flags))).any()
-        for kind, flags in {"wall": walls, "step": steps}.items()
+        for kind, flags in moves.items()
     }
     return jax.tree.map(lambda x: x + zero.astype(x.dtype), whole), found
 

@@ -4,7 +4,7 @@ Mass crosses such a jump, and no frozen draw can tell. To find one, aim lines a 
 draws and bisect them. Then nudge each array of parameters, and see whether the jump is still there.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,8 @@ _HALVINGS = 16
 _NUDGE = 0.01
 # A wall matters if the log-density just inside is within this of the lowest among some draws.
 _NEGLIGIBLE = 8
+# As a share of the change in f along the line, and among the draws.
+_LEAST_STEP = 0.02
 _STEPPING = frozenset(
     ["lt", "le", "gt", "ge", "sign", "floor", "ceil", "round", "rem", "argmax", "argmin", "sort"]
 )
@@ -69,7 +71,7 @@ class Lines(NamedTuple):
         )
 
 
-def moving_walls(model: Model, lines: Lines, varied: list[int], transport: bool) -> jax.Array:
+def moving_walls(model: Model, lines: Lines, varied: Sequence[int], transport: bool) -> jax.Array:
     """For each of the `varied` leaves, whether it moves a place where the density vanishes."""
 
     def height(model: Model, position: PyTree, log_jacobian: jax.Array) -> jax.Array:
@@ -102,7 +104,7 @@ def moving_walls(model: Model, lines: Lines, varied: list[int], transport: bool)
     return _under_nudges(revives, model, varied, walls).any((1, 2))
 
 
-def moving_steps(model: Model, lines: Lines, varied: list[int], transport: bool) -> jax.Array:
+def moving_steps(model: Model, lines: Lines, varied: Sequence[int], transport: bool) -> jax.Array:
     """For each of the `varied` leaves, whether it moves a place where f jumps."""
     if model.f is None or not _can_step(model.f.program.closed.jaxpr):
         return jnp.zeros(len(varied), bool)
@@ -113,7 +115,8 @@ def moving_steps(model: Model, lines: Lines, varied: list[int], transport: bool)
 
     at_tips = jax.lax.map(values, lines.tips())
     floats = jnp.finfo(at_tips.dtype)
-    unit = at_tips.std((0, 1)) + 1e4 * floats.eps * abs(at_tips).mean((0, 1)) + floats.tiny
+    rounding = 1e4 * floats.eps * abs(at_tips).max(0) + floats.tiny
+    unit = abs(at_tips[1] - at_tips[0]) + at_tips[0].std(0) + rounding
 
     def gap(a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.nanmax(abs(a - b) / unit, 1)
@@ -121,7 +124,7 @@ def moving_steps(model: Model, lines: Lines, varied: list[int], transport: bool)
     bracket, sides = _bisect(
         values, lines.tips(), at_tips, lambda a, middle, b: gap(middle, b) > gap(a, middle), True
     )
-    steps = gap(*sides) > 0.1
+    steps = gap(*sides) > _LEAST_STEP
 
     def vanishes(nudged: Model) -> jax.Array:
         across = gap(*jax.lax.map(lambda side: values(side, nudged), jnp.stack(bracket)))
@@ -150,7 +153,7 @@ def _bisect(
 
 
 def _under_nudges(
-    test: Callable[[Model], jax.Array], model: Model, varied: list[int], suspects: jax.Array
+    test: Callable[[Model], jax.Array], model: Model, varied: Sequence[int], suspects: jax.Array
 ) -> jax.Array:
     """`test` with each leaf nudged each way, as (leaf, way, line). Skipped with no suspects."""
 
@@ -158,7 +161,7 @@ def _under_nudges(
         leaves, structure = jax.tree.flatten(model)
         for place, number in enumerate(varied):
             leaves[number] = _nudged(leaves[number], (turn // 2 == place) * (1 - 2 * (turn % 2)))
-        return found.at[turn].set(test(structure.unflatten(leaves)))
+        return found.at[turn].set(test(jax.tree.unflatten(structure, leaves)))
 
     nothing = jnp.zeros((2 * len(varied), len(suspects)), bool)
     found = jax.lax.fori_loop(0, suspects.any() * len(nothing), try_one, nothing)

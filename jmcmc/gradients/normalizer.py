@@ -16,7 +16,7 @@ from jmcmc.core.state import State
 from jmcmc.core.target import Target
 from jmcmc.gradients import bridges
 from jmcmc.gradients.estimate import Estimate
-from jmcmc.gradients.expectation import _begin, _reported, estimate_from
+from jmcmc.gradients.expectation import begin, estimate_from, reported
 from jmcmc.run import health
 from jmcmc.run.default import default_sampler
 from jmcmc.run.result import Result
@@ -83,7 +83,7 @@ def log_normalizer(
             sampler = default_sampler(plain.start.kernel.target, plain.example)
     tempered = _tempered(sampler, Reference.of(reference))
     bridged = bridges.Bridged.of(tempered, plain.chains, draws, thin)
-    setup, finish = _begin(key, logdensity, init, bridged, transport, **options)
+    setup, finish = begin(key, logdensity, init, bridged, transport, **options)
     result = _checked(finish(), frozen(setup.start.key), setup.example)
 
     estimate = estimate_from(setup.start.kernel.target, None, result, transport)
@@ -94,7 +94,7 @@ def log_normalizer(
     )
     relative = estimate.jackknife
     total = relative._replace(whole=relative.whole + whole, shifts=relative.shifts + shifts)
-    return _reported(estimate.with_statistic(total))
+    return reported(estimate.with_statistic(total))
 
 
 def _tempered(sampler: Sampler, reference: Reference) -> Tempered:

@@ -92,4 +92,5 @@ def _weigh(target: Target, f: Staged | None, draws: PyTree, transport: bool) -> 
     sizes = sum(leaf.size for leaf in jax.tree.leaves((take(draws, 0), origin)))
     cost = target.cost + sizes + (0 if f is None else f.program.cost)
     shares = (np.diff(edges) / edges[-1]).astype(log_origin.dtype)
-    return _Sums(*sum_groups(total, draws, edges, cost), log_origin, origin, shares)
+    weights, totals = sum_groups(total, draws, edges, cost)
+    return _Sums(weights, totals, log_origin, origin, shares)

@@ -68,7 +68,7 @@ def fit_fields(target: Target, draws: PyTree, middle: int) -> Field:
         return jnp.concatenate([jnp.ones(1, z.dtype), force, pairs.astype(z.dtype)])
 
     def normal_equations(batch: PyTree, counted: jax.Array, half: jax.Array) -> PyTree:
-        design = counted[:, None] * jax.vmap(regressors, (0, 0, None))(*batch, half)
+        design = counted[:, None] * jax.vmap(lambda x, z: regressors(x, z, half))(*batch)
         scores = change(jax.vmap(lambda x, z: follow(target, x, z)[1])(*batch) - origin)
         return design.T @ design, scores.astype(design.dtype) @ design
 
