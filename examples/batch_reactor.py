@@ -60,7 +60,8 @@ def logdensity(p, prior_log_a_mean=math.log(1e6), prior_log_a_sd=3.0):  # noqa: 
 
 def draw_prior(key):
     normal_key, uniform_key = jax.random.split(key)
-    z, u = jax.random.normal(normal_key, (2,)), jax.random.uniform(uniform_key, (3,))
+    z = jax.random.normal(normal_key, (2,))
+    u = jax.random.uniform(uniform_key, (3,), minval=1e-6, maxval=1 - 1e-6)  # Supports are open.
     return {
         "log_a": math.log(1e6) + 3 * z[0],
         "energy": 4e4 + 5e4 * u[0],
@@ -73,7 +74,7 @@ def draw_prior(key):
 def main(seed=0):
     key = jax.random.key(seed)
     return jm.sample(
-        key, logdensity, draw_prior, jm.Metropolis(), support=support, chains=16, thin=10
+        key, logdensity, draw_prior, jm.Metropolis(), support=support, chains=16, thin=30
     )
 
 

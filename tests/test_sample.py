@@ -76,12 +76,12 @@ def test_carrying_on_keeps_the_tuning_and_recomputes_what_was_cached():
 
 
 def test_running_statistics_agree_with_stored_draws():
-    stored, streamed = walk(draws=20_000), walk(draws=20_000, store=False, progress=True)
+    stored, streamed = walk(draws=50_000), walk(draws=50_000, store=False, progress=True)
     assert streamed.draws is None and streamed.ok
     np.testing.assert_allclose(streamed.mean["b"], stored.mean["b"], rtol=1e-4)
     np.testing.assert_allclose(streamed.sd["b"], stored.sd["b"], rtol=1e-4)
     np.testing.assert_allclose(streamed.mcse["b"], stored.mcse["b"], rtol=0.4)
-    traced = jax.jit(lambda: walk(draws=20_000, store=False, progress=True))()
+    traced = jax.jit(lambda: walk(draws=50_000, store=False, progress=True))()
     np.testing.assert_allclose(traced.mean["b"], stored.mean["b"], rtol=1e-4)
 
 

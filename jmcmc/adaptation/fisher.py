@@ -86,8 +86,8 @@ def _scales(spread: jax.Array, sway: jax.Array, slope: jax.Array, stride: jax.Ar
 
 def is_starved(metric: Metric, draws: Any) -> Any:
     """Whether so many draws are too few to be worth a large dense metric's decompositions."""
-    dimension = len(jax.tree.leaves(metric)[0])
-    return isinstance(metric, Dense) and dimension > DENSE_ALWAYS and draws <= dimension
+    large = isinstance(metric, Dense) and len(metric.factor) > DENSE_ALWAYS
+    return large and draws <= len(metric.sd())
 
 
 def _dense(

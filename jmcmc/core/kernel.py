@@ -100,6 +100,8 @@ def unbound(logdensity: Any, sampler: Sampler, support: PyTree, pathwise: bool =
     support = declared_support(logdensity, support)
 
     def wrap(leaf: Any) -> Any:
+        if isinstance(leaf, str):
+            raise TypeError(f"Declare the field that holds {leaf!r} with jm.static().")
         return jax.tree_util.Partial(leaf) if callable(leaf) else leaf
 
     if jax.tree_util.all_leaves([logdensity]):

@@ -74,7 +74,7 @@ class Staged(Frozen):
 def stage(function: Callable[..., Any], *examples: PyTree) -> Staged:
     """`function`, for arguments shaped like `examples`."""
     leaves, inputs = jax.tree.flatten(examples)
-    shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
+    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in map(jax.typeof, leaves)]
     outputs = []
 
     def fresh(*leaves: Any) -> list[Any]:

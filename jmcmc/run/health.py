@@ -17,6 +17,7 @@ from jmcmc.run.tally import Tally
 from jmcmc.samplers.conditional import MISMATCH_LIMIT
 
 INVALID, DOUBTFUL, NOTABLE = "invalid", "doubtful", "notable"
+_LONG_CHAIN = 200
 _RHAT_EXCESS = 0.01
 _FALSE_ALARM = 0.01
 _ESS_PER_CHAIN, _ESS_ENOUGH = 100, 400
@@ -202,16 +203,18 @@ def _odd_chains(xp: Any, evidence: Evidence, between: Any, unmixed: Any) -> Iter
     gap, scatter = abs(of_furthest(between) - centre), of_others((between - centre) ** 2)
     # A chain that is only visiting a heavy tail has a large sd of its own.
     apart = (gap**2 > 64 * scatter + of_others(within**2)) & (gap > 2 * of_furthest(within))
-    apart &= (evidence.continuous | unmixed) & (unmixed | (chains >= 8))
+    # Of many short chains, some are in the tails throughout.
+    telling = (evidence.steps >= _LONG_CHAIN) | (gap > 12)
+    apart &= unmixed | (evidence.continuous & telling & (chains >= 8))
     yield _check(
         "apart", DOUBTFUL, apart.any(), quantity=apart.argmax(), chain=furthest[apart.argmax()]
     )
 
-    frozen = ((within == 0) & evidence.continuous & (evidence.steps >= 200)).ravel()
+    frozen = ((within == 0) & evidence.continuous & (evidence.steps >= _LONG_CHAIN)).ravel()
     chain, quantity = divmod(frozen.argmax(), len(furthest))
     yield _check("frozen", DOUBTFUL, frozen.any(), quantity=quantity, chain=chain)
     copies = (stats.chain_mean == stats.chain_mean[0]) & (stats.chain_sd == stats.chain_sd[0])
-    yield _check("copies", DOUBTFUL, copies.all() & (stats.sd > 0).any() & (evidence.steps >= 200))
+    yield _check("copies", DOUBTFUL, copies.all() & (stats.sd > 0).any() & (evidence.steps >= _LONG_CHAIN))
 
 
 def _noise(freedom: int, quantities: int) -> float:

@@ -44,6 +44,14 @@ class Phase(NamedTuple):
         return kinetic - self.point.above(start.point)
 
 
+class Trial(NamedTuple):
+    """A step, with what it says about the step size: the acceptance to tune by, and roughness."""
+
+    state: State
+    acceptance: jax.Array
+    rough: jax.Array
+
+
 class Notes(NamedTuple):
     coordinates: jax.Array
     gradient: jax.Array
@@ -85,14 +93,12 @@ class Hamiltonian(Unconstrained):
             step_size=step_size, metric=metric, goal=np.float32(goal), form=form, tuning=()
         )
 
-    def move(
-        self, key: jax.Array, target: Target, state: State, multiple: Any, heat: Any
-    ) -> tuple[State, jax.Array]:
-        """A step with `multiple` times the step size at temperature `heat`, and its worst error."""
+    def move(self, key: jax.Array, target: Target, state: State, multiple: Any, heat: Any) -> Trial:
+        """A step with `multiple` times the step size, at temperature `heat`."""
         raise NotImplementedError
 
     def step(self, key: jax.Array, target: Target, state: State) -> State:
-        return self.move(key, target, state, 1.0, 1.0)[0]
+        return self.move(key, target, state, 1.0, 1.0).state
 
     def init(self, target: Target, state: State) -> State:
         point, gradient = _differentiate(target, target.unconstrain(state.position), state.position)
@@ -170,12 +176,12 @@ class Hamiltonian(Unconstrained):
         if not self.tuning:
             return self.step(key, target, state), notes
         heat = heat_of(window, len(notes.gradient))
-        state, error = self.move(key, target, state, notes.tuner.multiple, heat)
+        state, acceptance, rough = self.move(key, target, state, notes.tuner.multiple, heat)
         tuner = notes.tuner
         if "step_size" in self.tuning:
-            tuner = tuner.update(state.info.acceptance, self.goal)
+            tuner = tuner.update(acceptance, self.goal)
         settled = window.start >= UNSETTLED
-        rough, seen = notes.rough + (settled & (error > ROUGH_ERROR)), notes.seen + settled
+        rough, seen = notes.rough + (settled & rough), notes.seen + settled
         return state, Notes(here(state).coordinates, _usable(state.cache[2]), tuner, rough, seen)
 
     def pool(self, notes: Any, history: Any, window: Window) -> tuple[Self, Any]:

@@ -20,6 +20,7 @@ from jmcmc.samplers.hamiltonian import (
     Hamiltonian,
     Notes,
     Phase,
+    Trial,
     arrive,
     heat_of,
 )
@@ -27,15 +28,27 @@ from jmcmc.samplers.hamiltonian import (
 # A rough trajectory is retried with steps this many times halved, and again, up to `_FINEST` times.
 _HALVINGS = 2
 _FINEST = 2
+_UNEXPLAINED = 8
+# Walls and jumps shorten trajectories only once they reject more than this share.
+_TOLERATED_BLOCKING = 0.65
 
 
 class Path(NamedTuple):
-    """Where a trajectory ended, its last and its largest energy error, and the steps it took."""
+    """Where a trajectory ended, its last and its largest energy error, and the steps it took.
+
+    `push` is the largest squared force that it met.
+    """
 
     end: Phase
     error: jax.Array
     worst: jax.Array
+    push: jax.Array
     steps: jax.Array
+
+    @classmethod
+    def starting_at(cls, start: Phase) -> Self:
+        zero = jnp.zeros_like(start.energy_above(start))
+        return cls(start, zero, zero, (start.force**2).sum(), jnp.int32(0))
 
 
 class Search(NamedTuple):
@@ -91,14 +104,19 @@ class HMC(Hamiltonian):
         start = self.launch(key, state)
         return _decide(key, state, *self._refined(target, start, *self.plan(state.count)))
 
-    def move(
-        self, key: jax.Array, target: Target, state: State, multiple: Any, heat: Any
-    ) -> tuple[State, jax.Array]:
+    def move(self, key: jax.Array, target: Target, state: State, multiple: Any, heat: Any) -> Trial:
         steps, size = self.plan(state.count)
         start = self.launch(key, state, heat)
         path = self._follow(target, start, steps, size * multiple, DIVERGENCE * heat)
         path = path._replace(error=path.error / heat, worst=path.worst / heat)
-        return _decide(key, state, path, True), path.worst
+        state = _decide(key, state, path, True)
+        # The integrator's error is of the order of this. Far more comes from a wall or a jump,
+        # which shorter steps would not mend.
+        explained = (size * multiple) ** 2 / 8 * path.push / heat
+        blocked = ~(path.error <= _UNEXPLAINED * explained) & (path.worst <= DIVERGENCE)
+        weight = jnp.where(blocked, (1 - self.goal) / _TOLERATED_BLOCKING, 1)
+        acceptance = 1 - weight * (1 - state.info.acceptance)
+        return Trial(state, acceptance, (path.worst > ROUGH_ERROR) & ~blocked)
 
     def _follow(self, target: Target, start: Phase, steps: Any, size: Any, limit: Any) -> Path:
         """Integrate, until the energy error passes `limit`."""
@@ -108,10 +126,10 @@ class HMC(Hamiltonian):
             error = end.energy_above(start)
             # Where there is no density the path may pass, and only its end must be possible.
             worst = jnp.where((error > path.worst) & (error < np.inf), error, path.worst)
-            return Path(end, error, worst, path.steps + 1)
+            push = jnp.maximum(path.push, (end.force**2).sum())
+            return Path(end, error, worst, push, path.steps + 1)
 
-        zero = jnp.zeros_like(start.energy_above(start))
-        path = Path(start, zero, zero, jnp.int32(0))
+        path = Path.starting_at(start)
         if isinstance(steps, int):
             return functools.reduce(lambda path, _: leap(path), range(steps), path)
         return jax.lax.while_loop(
@@ -144,11 +162,10 @@ class HMC(Hamiltonian):
             found = jnp.where(settled, search.level, search.found)
             return Search(kept, level, found, jnp.where(smooth, settled & smooth_back, True))
 
-        zero = jnp.zeros_like(start.energy_above(start))
         search = jax.lax.while_loop(
             lambda search: search.reversible & (search.level != search.found),
             attempt,
-            Search(Path(start, zero, zero, jnp.int32(0)), jnp.int32(0), jnp.int32(-1), True),
+            Search(Path.starting_at(start), jnp.int32(0), jnp.int32(-1), True),
         )
         return search.path, search.reversible
 

@@ -12,7 +12,7 @@ from jmcmc.core.pytree import select, static
 from jmcmc.core.state import Fault, Info, State
 from jmcmc.core.target import Point, Target
 from jmcmc.samplers import settings
-from jmcmc.samplers.hamiltonian import DIVERGENCE, Hamiltonian, Phase, arrive
+from jmcmc.samplers.hamiltonian import DIVERGENCE, ROUGH_ERROR, Hamiltonian, Phase, Trial, arrive
 
 
 class End(NamedTuple):
@@ -55,9 +55,7 @@ class NUTS(Hamiltonian):
         super().__init__(step_size, metric=metric, acceptance=acceptance)
         vars(self).update(max_depth=settings.whole(max_depth, "max_depth", most=20))
 
-    def move(
-        self, key: jax.Array, target: Target, state: State, multiple: Any, heat: Any
-    ) -> tuple[State, jax.Array]:
+    def move(self, key: jax.Array, target: Target, state: State, multiple: Any, heat: Any) -> Trial:
         start = self.launch(key, state, heat)
         forwards = random.bits(key)
 
@@ -91,7 +89,7 @@ class NUTS(Hamiltonian):
         info = tree.info.replace(acceptance=tree.info.acceptance / tree.info.steps)
         state = arrive(state, *tree.chosen).replace(info=info)
         faults = Fault.DIVERGENT.when(tree.worst > DIVERGENCE) | Fault.TREE_DEPTH.when(~tree.stop)
-        return state.flagged(faults), tree.worst
+        return Trial(state.flagged(faults), info.acceptance, tree.worst > ROUGH_ERROR)
 
     def _grow(
         self,
