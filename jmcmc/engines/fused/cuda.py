@@ -86,8 +86,15 @@ class Cuda:
         serial = program.work[1] + 4 * steps * program.exchanges
         # A core issues four instructions a cycle. A lone warp waits some cycles for each result,
         # though less in a loop, whose turns overlap.
-        queue = chains * lanes / WARP / (4 * self.cores)
-        return serial * (3 + queue) + in_loops * (1 + queue / 2)
+        queue = max(1, chains * lanes / WARP / (4 * self.cores))
+        together = max(1, WARP // lanes)
+        memory = together * sum(array.bytes for array in program.scratch)
+        spilled = max(0, 1 - self.room(-(-chains // together)) / max(memory, 1))
+        return (serial * (3 + queue) + in_loops * (1 + queue / 2)) * (1 + 1.5 * spilled)
+
+    def room(self, blocks: int) -> int:
+        """The shared memory that a block may use, so that enough blocks fit on a core."""
+        return min(_SHARED_A_BLOCK, _SHARED_A_CORE // min(16, -(-blocks // self.cores)))
 
     def lanes(self, program: Program, chains: int) -> int:
         return self.fixed_lanes or min(LANES, key=functools.partial(self.cycles, program, chains))
@@ -125,9 +132,7 @@ class Cuda:
             parameters.append(f"{dtype}* __restrict__ {name}_all")
             stride, start = (chains, "chain") if together > 1 else (1, f"chain * {size}")
             lines.append(f"Strided<{dtype}, i64, {stride}> {name}{{{name}_all + {start}}};")
-        # The smallest arrays go in shared memory, as far as that leaves room for enough blocks.
-        room = min(_SHARED_A_BLOCK, _SHARED_A_CORE // min(16, -(-blocks // self.cores)))
-        spilled = 0
+        room, spilled = self.room(blocks), 0  # The smallest arrays go in shared memory.
         for array in sorted(program.scratch, key=lambda array: array.bytes):
             name, dtype, size = array
             needed = -(-array.bytes * together // 128) * 128
