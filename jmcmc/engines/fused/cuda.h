@@ -21,7 +21,8 @@ template <class T, class Offset, Offset stride> struct Strided {
   if (chain >= CHAINS) return
 
 #define SYNC() synchronize(team)
-#define PARALLEL(i, n) in_turns<n>(lane, [&](const int turn, const int i) __attribute__((always_inline))
+#define PARALLEL(i, n) \
+  in_turns<n>(lane, [&](const int turn, const int i) __attribute__((always_inline))
 #define INDEX(i, n)
 #define END_PARALLEL )
 #define REPEAT(i, n) for (int i = 0; i < n; i++)
@@ -29,7 +30,8 @@ template <class T, class Offset, Offset stride> struct Strided {
   SYNC(); PARALLEL(i, n) { array[i] = value; } END_PARALLEL; SYNC()
 #define COPY(to, from, n) FILL(to, from[i], n)
 #define ACCUMULATE(array, places, amounts, n) accumulate(array, places, amounts, n, lane, team)
-#define ACROSS(T, total, part, merged) total = across(part, team, [](T a, T b) { return T(merged); })
+#define ACROSS(T, total, part, merged) \
+  total = across(part, team, [](T a, T b) { return T(merged); })
 
 FUNCTION void synchronize(u32 team) {
   if (LANES > 32) __syncthreads();
@@ -47,7 +49,8 @@ template <int n, class F> FUNCTION void in_turns(int lane, F body) {
 // Every lane gets the same bits, and so takes the same branches.
 template <class T, class F> FUNCTION T across(T x, u32 team, F merge) {
 #pragma unroll
-  for (int gap = 1; gap < LANES && gap < 32; gap *= 2) x = merge(x, T(__shfl_xor_sync(team, +x, gap)));
+  for (int gap = 1; gap < LANES && gap < 32; gap *= 2)
+    x = merge(x, T(__shfl_xor_sync(team, +x, gap)));
   if (LANES > 32) {
     __shared__ T warps[BLOCK / 32];
     __syncthreads();

@@ -21,7 +21,9 @@ constexpr int vector_width(int extent, int bits) {
   return width;
 }
 
-template <class T, int W> struct VectorOf { typedef T type __attribute__((vector_size(sizeof(T) * W))); };
+template <class T, int W> struct VectorOf {
+  typedef T type __attribute__((vector_size(sizeof(T) * W)));
+};
 template <class T, int W> using Vector = typename VectorOf<T, W>::type;
 template <class T> T value_of(T);
 template <class V> using Element = decltype(value_of(V{}[0]));
@@ -29,7 +31,9 @@ template <class V> constexpr int width = sizeof(V) / sizeof(Element<V>);
 template <class V> using Bits = decltype(V{} < V{});  // signed integers of the same size
 
 template <class V, class T> FUNCTION V splat(T x) { return Element<V>(x) - V{}; }
-template <class To, class From> FUNCTION To convert(From x) { return __builtin_convertvector(x, To); }
+template <class To, class From> FUNCTION To convert(From x) {
+  return __builtin_convertvector(x, To);
+}
 
 #define EACH(V, expression)                                              \
   V result = {};                                                            \
@@ -69,7 +73,9 @@ alignas(64) static const i32 COUNTING[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11,
   for (int i = 0; i < n; i++)                 \
     if (places[i] >= 0) array[places[i]] += amounts[i]
 #define ACROSS(T, total, vector, merged) \
-  total = across(vector, [](auto a, auto b) __attribute__((always_inline)) { return decltype(a)(merged); })
+  total = across(vector, [](auto a, auto b) __attribute__((always_inline)) { \
+    return decltype(a)(merged); \
+  })
 
 template <int W, int n, class T> FUNCTION void fill(T* array, T value) {
   for (int i = 0; i < n; i += W) store<W>(array, i < n - W ? i : n - W, splat<Vector<T, W>>(value));
@@ -108,10 +114,12 @@ template <class T> constexpr int BIAS = SINGLE ? 127 : 1023;
 template <class T> constexpr T ROUNDER = SINGLE ? 0x1.8p23 : 0x1.8p52;
 // log 2 in two parts. The first is short, so its multiples are exact.
 template <class T> constexpr T LOG2_HIGH = SINGLE ? 0x1.63p-1 : 0x1.62e42feep-1;
-template <class T> constexpr T LOG2_LOW = SINGLE ? -2.12194440054690583e-4 : 1.90821492927058770002e-10;
+template <class T> constexpr T LOG2_LOW = SINGLE ? -2.12194440055e-4 : 1.9082149292705877e-10;
 
 VECTOR abs(V x) { return (V)((Bits<V>)x & ~(Bits<V>)splat<V>(-0.0)); }
-VECTOR with_sign(V x, V sign) { return (V)((Bits<V>)x | ((Bits<V>)sign & (Bits<V>)splat<V>(-0.0))); }
+VECTOR with_sign(V x, V sign) {
+  return (V)((Bits<V>)x | ((Bits<V>)sign & (Bits<V>)splat<V>(-0.0)));
+}
 
 VECTOR sqrt(V x) {
 #ifdef __AVX__
@@ -153,7 +161,8 @@ VECTOR scale(V x, V n) {
   }
 #endif
   Bits<V> power = (Bits<V>)(n + ROUNDER<T>) - (Bits<V>)splat<V>(ROUNDER<T>), half = power >> 1;
-  return x * (V)((half + BIAS<T>) << FRACTION_BITS<T>) * (V)((power - half + BIAS<T>) << FRACTION_BITS<T>);
+  x *= (V)((half + BIAS<T>) << FRACTION_BITS<T>);
+  return x * (V)((power - half + BIAS<T>) << FRACTION_BITS<T>);
 }
 
 template <class T> constexpr T EXP_LIMIT = SINGLE ? 110 : 750;
@@ -164,7 +173,8 @@ VECTOR split_exp(V x, V& n) {
   V r = x - n * LOG2_HIGH<T> - n * LOG2_LOW<T>, square = r * r;
   V series = r * T(1. / 5040) + T(1. / 720);  // Taylor's, as |r| < 0.35
   if constexpr (!SINGLE) {
-    V tail = (r * (1. / 6227020800) + 1. / 479001600) * square + (r * (1. / 39916800) + 1. / 3628800);
+    V tail = r * (1. / 6227020800) + 1. / 479001600;
+    tail = tail * square + (r * (1. / 39916800) + 1. / 3628800);
     series += (tail * square + (r * (1. / 362880) + 1. / 40320)) * square;
   }
   series = (series * square + (r * T(1. / 120) + T(1. / 24))) * square + (r * T(1. / 6) + T(0.5));
@@ -193,8 +203,10 @@ VECTOR log(V x) {
   V f = (V)((Bits<V>)x - (power << FRACTION_BITS<T>)) - 1;
   V n = (V)(power + (Bits<V>)splat<V>(ROUNDER<T>)) - ROUNDER<T>;
   V s = f / (2 + f), z = s * s, series = splat<V>(2. / 9);
-  if constexpr (!SINGLE)
-    series += (((((z * (2. / 21) + 2. / 19) * z + 2. / 17) * z + 2. / 15) * z + 2. / 13) * z + 2. / 11) * z;
+  if constexpr (!SINGLE) {
+    V tail = ((z * (2. / 21) + 2. / 19) * z + 2. / 17) * z + 2. / 15;
+    series += ((tail * z + 2. / 13) * z + 2. / 11) * z;
+  }
   series = (((series * z + T(2. / 7)) * z + T(2. / 5)) * z + T(2. / 3)) * z;
   V y = n * LOG2_HIGH<T> + (f - (s * (f - series) - n * LOG2_LOW<T>));
   y = x < T(INFINITE) ? y : x;

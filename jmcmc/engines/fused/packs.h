@@ -38,8 +38,12 @@ template <int, class T> FUNCTION void store(Packed<T> array, Vector<i32, W> wher
   store<W>(array.start, where * W + load<W>(COUNTING, 0), x);
 }
 
-template <class T> FUNCTION Vector<T, W> element(Packed<T> array, int i) { return load<W>(array, i); }
-template <class T> FUNCTION Vector<T, W> element(T* array, int i) { return splat<Vector<T, W>>(array[i]); }
+template <class T> FUNCTION Vector<T, W> element(Packed<T> array, int i) {
+  return load<W>(array, i);
+}
+template <class T> FUNCTION Vector<T, W> element(T* array, int i) {
+  return splat<Vector<T, W>>(array[i]);
+}
 
 template <class T> FUNCTION void add(Packed<T> array, i32* places, int i, Vector<T, W> x) {
   if (places[i] >= 0) store<W>(array, places[i], element(array, places[i]) + x);
@@ -54,4 +58,5 @@ template <class T> FUNCTION void add(Packed<T> array, Packed<i32> places, int i,
 #undef ACCUMULATE
 #define COPY(to, from, n) REPEAT(i, n) store<W>(to, i, element(from, i))
 #define FILL(array, value, n) fill<W, n * W>(array.start, value)
-#define ACCUMULATE(array, places, amounts, n) REPEAT(i, n) add(array, places, i, element(amounts, i))
+#define ACCUMULATE(array, places, amounts, n) \
+  REPEAT(i, n) add(array, places, i, element(amounts, i))

@@ -81,14 +81,16 @@ Kernel* find(u64 id, char* message, int capacity) {
 extern "C" XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
   if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
     XLA_FFI_Metadata* metadata = ((XLA_FFI_Metadata_Extension*)frame->extension_start)->metadata;
-    metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
+    metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr,
+                             XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
     return nullptr;
   }
   // Attributes come sorted by name: chains, kernel, run, scratch_bytes, threads, width.
   auto attribute = [&](int k) { return *(i64*)((XLA_FFI_Scalar*)frame->attrs.attrs[k])->value; };
   char message[2048] = "the fused engine ran out of memory";
   i64 chains = attribute(0), run = attribute(2), threads = attribute(4), width = attribute(5);
-  i64 tasks = chains / run * ((run + width - 1) / width), count = frame->args.size + frame->rets.size;
+  i64 tasks = chains / run * ((run + width - 1) / width);
+  i64 count = frame->args.size + frame->rets.size;
   Kernel* kernel = find(attribute(1), message, sizeof message);
   Launch* launch = kernel ? (Launch*)malloc(sizeof(Launch) + 16 * count) : nullptr;
   if (!launch) return fail(frame, message);
@@ -96,7 +98,8 @@ extern "C" XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
   *launch = {kernel, width, run, tasks, 1 + tasks / (16 * threads), attribute(3), count, 0, 0, 1,
              buffers, (i64*)(buffers + count)};
   for (i64 k = 0, inputs = frame->args.size; k < count; k++) {
-    auto buffer = (XLA_FFI_Buffer*)(k < inputs ? frame->args.args[k] : frame->rets.rets[k - inputs]);
+    auto buffer =
+        (XLA_FFI_Buffer*)(k < inputs ? frame->args.args[k] : frame->rets.rets[k - inputs]);
     buffers[k] = (char*)buffer->data;
     launch->chains_a_row[k] = chains / buffer->dims[0];
   }
