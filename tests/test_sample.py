@@ -1,5 +1,7 @@
 """The options of `jm.sample`, and its contracts on reproducibility, data and composition."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ from jax.scipy import stats
 
 import jmcmc as jm
 from jmcmc.core.staging import stage
+from jmcmc.engines import scan
 from tests.checks import assert_moments, assert_trees_equal, doubtful, key
 from tests.contract_cases import SMOOTH
 
@@ -193,3 +196,9 @@ def test_draws_refuse_to_be_differentiated():
 
     with pytest.raises(TypeError, match=r"jm\.expectation"):
         jax.eval_shape(jax.grad(mean), 1.0)
+
+
+@pytest.mark.parametrize("first, last", [(0, 0), (3, 6), (3, 14), (0, 8)])
+def test_an_unrolled_loop_takes_every_turn_in_order(first, last):
+    total = scan.loop(jnp.uint32(first), jnp.uint32(last), lambda n, x: 3 * x + n, jnp.uint32(1), 4)
+    assert total == functools.reduce(lambda x, n: 3 * x + n, range(first, last), 1)

@@ -21,6 +21,8 @@ class Job(NamedTuple):
     carry: Any
     count: jax.Array | int
     capacity: int
+    # How many steps the scan engine puts in one turn of its loop.
+    unroll: int = 1
 
 
 @jax.tree_util.register_static

@@ -12,7 +12,7 @@ import numpy as np
 from jmcmc import diagnostics, engines
 from jmcmc.core import random
 from jmcmc.core.kernel import Kernel
-from jmcmc.core.pytree import PyTree, is_traced, namespace
+from jmcmc.core.pytree import PyTree, is_traced, namespace, take
 from jmcmc.core.staging import Staged
 from jmcmc.core.state import Fault, State
 from jmcmc.core.target import float_dtype
@@ -22,6 +22,8 @@ from jmcmc.run.tally import Tally
 # The most that one piece records: while it is copied into place, or summed up and dropped.
 _STORED_PIECE_BYTES = 1 << 30
 _STREAMED_PIECE_BYTES = 1 << 24
+_UNROLL = 16
+_SMALL_COST = 5000
 _MEMORY_SHARE = 0.7
 # A draw's `Info` and log-density.
 _INFO_BYTES = 19
@@ -62,7 +64,10 @@ def make_plan(shape: PyTree, chains: int, draws: int, thin: int, store: bool, pi
             )
     fits = (_STORED_PIECE_BYTES if store else _STREAMED_PIECE_BYTES) // max(row, 1)
     pieces = max(pieces, math.ceil(draws / max(fits, 1)))
-    return Plan(draws, thin, store, shape, math.ceil(draws / pieces))
+    capacity = math.ceil(draws / pieces)
+    if _UNROLL < capacity < draws:
+        capacity -= capacity % _UNROLL  # Each step then has the same place in the compiled code.
+    return Plan(draws, thin, store, shape, capacity)
 
 
 def _device_memory() -> int:
@@ -160,8 +165,10 @@ def _piece(
 ) -> tuple[Drawn, engines.Engine]:
     chains = jnp.arange(len(drawn.states.count), dtype=np.uint32)
     shared = kernel, keep, key, drawn.states.count[0], thin
-    step = functools.partial(_one_draw, with_info=drawn.running is None)
-    job = engines.Job(step, shared, (chains, drawn.states, drawn.tally), count, capacity)
+    unroll = _UNROLL if engine == "scan" and _waits_on_launches(kernel, drawn.states) else 1
+    step = functools.partial(_one_draw, with_info=drawn.running is None, unroll=unroll)
+    carry = chains, drawn.states, drawn.tally
+    job = engines.Job(step, shared, carry, count, capacity, unroll if thin is None else 1)
     (_, states, tally), records, used = engines.run(job, engine)
     if drawn.running is None:
         return Drawn(states, tally, records, None), used
@@ -169,7 +176,15 @@ def _piece(
     return Drawn(states, tally, None, running), used
 
 
-def _one_draw(shared: Any, carry: Any, index: jax.Array, with_info: bool) -> tuple[Any, Any]:
+def _waits_on_launches(kernel: Kernel, states: State) -> bool:
+    """Whether a step is so little work that an accelerator's time goes in starting it."""
+    effort = kernel.sampler.effort(kernel.target, take(states.position, 0))
+    return jax.default_backend() != "cpu" and effort == 1 and 0 < kernel.target.cost < _SMALL_COST
+
+
+def _one_draw(
+    shared: Any, carry: Any, index: jax.Array, with_info: bool, unroll: int
+) -> tuple[Any, Any]:
     kernel, keep, key, first_count, thin = shared
     chain = carry[0]
 
@@ -183,7 +198,7 @@ def _one_draw(shared: Any, carry: Any, index: jax.Array, with_info: bool) -> tup
     if thin is None:
         state, tally = step(index, carry[1:])
     else:
-        state, tally = jax.lax.fori_loop(index * thin, (index + 1) * thin, step, carry[1:])
+        state, tally = engines.scan.loop(index * thin, (index + 1) * thin, step, carry[1:], unroll)
     kept = state.position if keep is None else keep(state.position)
     record = (kept, state.info.replace(parts={}), state.logdensity) if with_info else kept
     return (chain, state, tally), record
