@@ -33,7 +33,10 @@ def encode(setup: Setup, keep: Any) -> tuple[Setup, Any, Callable[[Result], Resu
 
     def decode(result: Result) -> Result:
         positions = _decode_all(model, result.state.position)
-        return result.replace(kernel=kernel, state=result.state.replace(position=positions))
+        return result.replace(
+            kernel=result.kernel.replace(target=kernel.target),
+            state=result.state.replace(position=positions),
+        )
 
     return (
         setup._replace(

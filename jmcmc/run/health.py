@@ -59,6 +59,13 @@ class Evidence(NamedTuple):
 
 
 def assess(evidence: Evidence) -> tuple[Check, ...]:
+    def continuous(positions: PyTree) -> list[Any]:
+        pairs = evidence.kernel.target.leaves(positions)
+        return [leaf for support, leaf in pairs if not support.is_discrete and is_float(leaf)]
+
+    # No check reads the other leaves, and a lattice's are too large to fetch for nothing.
+    visited, states = map(continuous, evidence.visited), evidence.states.replace(position=None)
+    evidence = evidence._replace(visited=list(visited), states=states)
     arrays = evidence._replace(kernel=None, example=None)  # type: ignore[arg-type]
     xp = namespace(arrays)
     if xp is np:
@@ -112,13 +119,14 @@ def _precision(xp: Any, evidence: Evidence) -> Iterator[Check]:
         yield _check("coarse density", INVALID, coarse, size=size)
 
     roams = jax.tree.leaves(kernel.sampler.roams(kernel.target, evidence.example))
-    visited = jax.tree.leaves(jax.tree.map(lambda *rows: xp.concatenate(rows), *evidence.visited))
+    visited = map(xp.concatenate, zip(*evidence.visited, strict=True))
     columns: list[Any] = []
     pairs = kernel.target.leaves(evidence.example)
-    for (support, leaf), rows, free in zip(pairs, visited, roams, strict=True):
+    for (support, leaf), free in zip(pairs, roams, strict=True):
         if support.is_discrete or not is_float(leaf):
             columns.append(np.zeros((3, leaf.size), bool))
             continue
+        rows = next(visited)
         rows, floats = rows.reshape(len(rows), leaf.size), jax.numpy.finfo(leaf.dtype)
         size, span = abs(rows).max(0), rows.max(0) - rows.min(0)
         movable = support.movable(leaf.shape).ravel()

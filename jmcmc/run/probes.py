@@ -61,9 +61,12 @@ def _find_flat(result: Result, placing: Kernel, check: Check) -> Check:
     """Look far out along the entries that wandered most. A proper density has fallen off there."""
     if boxes_in(placing):
         return check  # A simulator may never return from so far away.
+    pairs = placing.target.leaves(result.state.position)
+    if not any(isinstance(support, Real) for support, _ in pairs):
+        return check
     states = jax.device_get(result.state)
     leaves, structure = jax.tree.flatten(states.position)
-    supports = [support for support, _ in placing.target.leaves(states.position)]
+    supports = [support for support, _ in pairs]
     sizes = np.concatenate(
         [
             abs(leaf.astype(float)).max(0).ravel()
