@@ -17,7 +17,7 @@ else:
     from batch_reactor import GAS_CONSTANT, draw_prior, readings, support, times
 
 
-def reactor_model(times, readings):
+def reactor_model(times, readings, method="LSODA"):
     """The log-density as a closure, so that workers get all that it needs, and nothing of JAX."""
 
     def logdensity(p):
@@ -28,7 +28,7 @@ def reactor_model(times, readings):
             return -formed, formed - k2 * amounts[1]
 
         start = p["feed"], 0.0
-        path = solve_ivp(rates, times[[0, -1]], start, "LSODA", times, rtol=1e-6, atol=1e-9)
+        path = solve_ivp(rates, times[[0, -1]], start, method, times, rtol=1e-6, atol=1e-9)
         if not path.success:
             return -math.inf
         prior = -((log_a - math.log(1e6)) ** 2) / 18 - math.log(k2) - (noise / 0.1) ** 2 / 2

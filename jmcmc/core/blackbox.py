@@ -131,10 +131,9 @@ class BlackBox:
         try:
             if self.vectorized:
                 return pools.numbers(self.function(batch), (len(rows),)).tolist()
-            positions = [take(batch, n) for n in range(len(rows))]
             if self._workers is None:
-                return pools.call_each(self.function, positions)
-            return self._workers.call_each(positions)
+                return pools.call_each(self.function, batch, range(len(rows)))
+            return self._workers.call_each(batch, len(rows))
         except pools.CallError as error:
             number, text = error.args
             where = describe(take(layout.unpack(rows), number))

@@ -1,16 +1,20 @@
-"""Call a user's Python function on a list of positions, here or in other processes."""
+"""Call a user's Python function on a batch of positions, here or in other processes."""
 
 import hashlib
+import math
 import os
+import time
 import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jmcmc.core.pytree import PyTree, take
+
 _IDLE_SECONDS = 60
-# Shares of a batch for each worker: enough to even out calls of unequal length.
-_SHARES = 2
+# Each worker's part of a batch is cut into tasks of about this long, to even out unequal calls.
+_TASK_SECONDS = 0.02
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 # In a worker process, the function that it was started with.
 _installed: list[Callable[[Any], Any]] = []
@@ -20,10 +24,11 @@ class CallError(Exception):
     """The function failed on the position at `args[0]`, with the traceback `args[1]`."""
 
 
-def call_each(function: Callable[[Any], Any], positions: list[Any], first: int = 0) -> list[float]:
-    """The function's number at each position. They are counted from `first`."""
+def call_each(function: Callable[[Any], Any], batch: PyTree, rows: range) -> list[float]:
+    """The function's number at each position in `batch`, which are these `rows` of the whole."""
     values = []
-    for number, position in enumerate(positions, first):
+    for index, number in enumerate(rows):
+        position = take(batch, index)
         try:
             values.append(float(numbers(function(position), ())))
         except Exception as error:
@@ -57,6 +62,7 @@ class Workers:
     def __init__(self, function: Callable[[Any], Any], count: int) -> None:
         self._function, self._count = function, count
         self._pool: _Pool | None = None
+        self._seconds_a_call = 0.0
 
     def update(self) -> None:
         """Start afresh if the function, or the data that goes with it, has changed."""
@@ -83,22 +89,27 @@ class Workers:
             )
             self._pool = _Pool(executor, digest)
 
-    def call_each(self, positions: list[Any]) -> list[float]:
+    def call_each(self, batch: PyTree, count: int) -> list[float]:
         if self._pool is None:
             self.update()
         assert self._pool is not None
-        size = -(-len(positions) // (_SHARES * self._count))
+        began, share = time.perf_counter(), math.ceil(count / self._count)
+        cuts = min(max(round(share * self._seconds_a_call / _TASK_SECONDS), 1), share)
+        size = math.ceil(share / cuts)
+        parts = [slice(first, first + size) for first in range(0, count, size)]
         try:
             futures = [
-                self._pool.executor.submit(_call_installed, positions[first : first + size], first)
-                for first in range(0, len(positions), size)
+                self._pool.executor.submit(_call_installed, take(batch, part), range(count)[part])
+                for part in parts
             ]
-            return [value for future in futures for value in future.result()]
+            values = [value for future in futures for value in future.result()]
         except CallError:
             raise
         except Exception:
             self._pool = None  # A worker has died, and the pool takes no more work.
             raise
+        self._seconds_a_call = (time.perf_counter() - began) / share
+        return values
 
 
 def _install(pickled: bytes) -> None:
@@ -107,5 +118,5 @@ def _install(pickled: bytes) -> None:
     _installed.append(cloudpickle.loads(pickled))
 
 
-def _call_installed(positions: list[Any], first: int) -> list[float]:
-    return call_each(_installed[0], positions, first)
+def _call_installed(batch: PyTree, rows: range) -> list[float]:
+    return call_each(_installed[0], batch, rows)
