@@ -32,6 +32,13 @@ def test_distributions(draw, law, dtype):
     assert stats.binomtest(int(beyond), SIZE[0], 1e-3).pvalue > 1e-4
 
 
+def test_the_high_word_of_a_product():
+    a, b = np.random.default_rng(0).integers(2**32, size=(2, 1000), dtype=np.uint64)
+    a[0] = b[0] = 2**32 - 1
+    words = jnp.asarray(a.astype(np.uint32)), jnp.asarray(b.astype(np.uint32))
+    np.testing.assert_array_equal(random.high_word(*words), a * b >> 32)
+
+
 def test_integers_and_categories():
     counts = np.bincount(random.below(key(), 7, SIZE))
     assert len(counts) == 7 and stats.chisquare(counts).pvalue > 1e-4

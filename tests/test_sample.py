@@ -200,5 +200,6 @@ def test_draws_refuse_to_be_differentiated():
 
 @pytest.mark.parametrize("first, last", [(0, 0), (3, 6), (3, 14), (0, 8)])
 def test_an_unrolled_loop_takes_every_turn_in_order(first, last):
-    total = scan.loop(jnp.uint32(first), jnp.uint32(last), lambda n, x: 3 * x + n, jnp.uint32(1), 4)
+    loop = jax.jit(lambda *ends: scan.loop(*ends, lambda n, x: 3 * x + n, jnp.uint32(1), 4))
+    total = loop(np.uint32(first), np.uint32(last))
     assert total == functools.reduce(lambda x, n: 3 * x + n, range(first, last), 1)

@@ -82,13 +82,20 @@ def bits(key: jax.Array, shape: Shape = (), stream: Any = 0) -> jax.Array:
     return _words(key, shape, _BITS, stream)[0]
 
 
+def high_word(a: Any, b: Any) -> jax.Array:
+    """Of the product of two words. `lax.mulhi` does not always compile on JAX 0.10's CPU."""
+    (a_high, a_low), (b_high, b_low) = ((word >> 16, word & 0xFFFF) for word in (a, b))
+    middle = a_high * b_low + (a_low * b_low >> 16)
+    return a_high * b_high + (middle >> 16) + (a_low * b_high + (middle & 0xFFFF) >> 16)
+
+
 def below(key: jax.Array, limit: Any, shape: Shape = (), stream: Any = 0) -> jax.Array:
     """Integers from 0 to `limit - 1`, uniform to within `limit / 2**64`. Shares `bits`' stream."""
     high, low = _words(key, shape, _BITS, stream)
     limit = jnp.asarray(limit, np.uint32)
     fraction = high * limit
-    carry = fraction + jax.lax.mulhi(low, limit) < fraction
-    return (jax.lax.mulhi(high, limit) + carry).astype(np.int32)
+    carry = fraction + high_word(low, limit) < fraction
+    return (high_word(high, limit) + carry).astype(np.int32)
 
 
 def _fraction(word: jax.Array, dtype: Any) -> jax.Array:

@@ -8,18 +8,18 @@ import jax
 
 
 class Job(NamedTuple):
-    """Call `step(shared, carry, index) -> (carry, record)` for index = 0 .. count - 1.
+    """Call `step(shared, carry, index) -> (carry, record)` for index = 0 .. steps - 1.
 
     `step` is written for one chain. `shared` and `index` are the same for all chains, and every
     leaf of `carry` has a leading chain axis. An engine returns the last carry, and the records
-    with leading axes `(chain, capacity)`. `count` is a run-time value, at most `capacity` unless
+    with leading axes `(chain, capacity)`. `steps` is a run-time value, at most `capacity` unless
     nothing is recorded. Records past it are unspecified.
     """
 
     step: Callable[[Any, Any, jax.Array], tuple[Any, Any]]
     shared: Any
     carry: Any
-    count: jax.Array | int
+    steps: jax.Array | int
     capacity: int
     # How many steps the scan engine puts in one turn of its loop.
     unroll: int = 1

@@ -26,7 +26,7 @@ def run(job: Job) -> tuple[Any, Any]:
 
     blank = jax.tree.map(lambda row: jnp.zeros((job.capacity, *row.shape), row.dtype), record)
     carry, records = loop(
-        jnp.int32(0), jnp.int32(job.count), advance, (job.carry, blank), job.unroll
+        jnp.int32(0), jnp.int32(job.steps), advance, (job.carry, blank), job.unroll
     )
     return carry, jax.tree.map(lambda rows: jnp.swapaxes(rows, 0, 1), records)
 

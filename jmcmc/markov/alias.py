@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmcmc.core import random
 from jmcmc.markov.arrays import Array, constant, is_sparse, namespace, numeric
 
 _COIN_BITS = 31
@@ -31,12 +32,12 @@ class Tables(NamedTuple):
         place, coin = jax.random.key_data(key)
         if self.starts is None:
             width = self.slots.shape[1]
-            own = jax.lax.mulhi(place, np.uint32(width)).astype(np.int32)
+            own = random.high_word(place, np.uint32(width)).astype(np.int32)
             slot: tuple[jax.Array, ...] = (row, own)
         else:
             first = _read(self.starts, row)
             degree = (_read(self.starts, row + 1) - first).astype(np.uint32)
-            slot = (first + jax.lax.mulhi(place, degree).astype(np.int32),)
+            slot = (first + random.high_word(place, degree).astype(np.int32),)
             own = _read(self.slots, (*slot, 2)).astype(np.int32)
         keep = coin >> (32 - _COIN_BITS) < _read(self.slots, (*slot, 0))
         return jnp.where(keep, own, _read(self.slots, (*slot, 1)).astype(np.int32))

@@ -26,7 +26,7 @@ def encode(setup: Setup, keep: Any) -> tuple[Setup, Any, Callable[[Result], Resu
         return setup, keep, lambda result: result
     codes, faults = _encode_all(model, kernel.target.support, start.positions)
     if not is_traced(faults) and np.asarray(faults).any():
-        warm, valid = place(kernel, start.positions, start.count)
+        warm, valid = place(kernel, start.positions, start.steps_taken)
         check_starts(kernel.target, start.positions, warm.states, valid)
     example = example_of(codes)
     coded = kernel.replace(target=bind_target(model, model.support, example))

@@ -245,5 +245,7 @@ def summarise(drawn: Drawn, anchor: PyTree, ranked: bool = True) -> diagnostics.
         for group in groups
         if any(leaves[n].size for n in group)
     ]
+    if len(parts) == 1:
+        return parts[0]
     xp = namespace(parts)
     return jax.tree.map(lambda *columns: xp.concatenate(columns, -1), *parts)

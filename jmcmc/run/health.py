@@ -69,7 +69,7 @@ def assess(evidence: Evidence) -> tuple[Check, ...]:
     arrays = evidence._replace(kernel=None, example=None)  # type: ignore[arg-type]
     xp = namespace(arrays)
     if xp is np:
-        arrays = jax.tree.map(np.asarray, arrays)
+        arrays = jax.device_get(arrays)
     evidence = arrays._replace(
         kernel=evidence.kernel, example=evidence.example, steps=evidence.steps
     )

@@ -167,7 +167,7 @@ def _run(
 
     faults = warm.faults | start.faults
     if engine == "fused" and drawn.states.logdensity is not None:
-        again, _ = place(placing, drawn.states.position, start.count)
+        again, _ = place(placing, drawn.states.position, start.steps_taken)
         faults = _with_mistranslation(faults, drawn.states.logdensity, again.states.logdensity)
     anchor = None
     if setup.chains >= diagnostics.MANY_CHAINS:

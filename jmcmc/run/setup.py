@@ -25,12 +25,12 @@ _START_COUNT = 2**32 - 1
 
 
 class Start(NamedTuple):
-    """All the arrays that a run begins with. `count` is the steps that its chains have taken."""
+    """All the arrays that a run begins with."""
 
     kernel: Kernel
     key: jax.Array
     positions: PyTree
-    count: Any
+    steps_taken: Any
     memory: Any = None
     # Each chain's `Fault` bits from before `positions` were made.
     faults: Any = np.uint16(0)

@@ -69,7 +69,7 @@ def warm_up(setup: Setup, start: Start, stepwise: bool, report: Report) -> tuple
     kernel = start.kernel
     if setup.warmup:
         kernel = kernel.replace(sampler=kernel.sampler.begin_tuning(kernel.target, setup.example))
-    warm, valid = place(kernel, start.positions, start.count, start.memory)
+    warm, valid = place(kernel, start.positions, start.steps_taken, start.memory)
     check_starts(kernel.target, start.positions, warm.states, valid)
     warm = warm._replace(kernel=kernel)
     if not setup.warmup:
@@ -85,10 +85,10 @@ def warm_up(setup: Setup, start: Start, stepwise: bool, report: Report) -> tuple
     stops = range(len(lengths) + 1) if stepwise else sorted({0, spread_at, len(lengths)})
 
     def stretch(warm: Warm, first: Any, last: Any, moved: Any) -> Warm:
-        return _windows(warm, *moved, start.key, start.count, ends, first, last, rows, setup.engine)
+        return _windows(warm, *moved, start.key, start.steps_taken, ends, first, last, rows, setup.engine)
 
     def spread(warm: Warm, wanted: Any) -> tuple[State, Any]:
-        fresh, valid = place(kernel, warm.spread, start.count, warm.states.memory)
+        fresh, valid = place(kernel, warm.spread, start.steps_taken, warm.states.memory)
         return fresh.states, valid if wanted is True else valid & wanted
 
     if is_traced(warm):

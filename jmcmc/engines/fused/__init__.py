@@ -61,7 +61,7 @@ def run(job: Job, machine: Machine, only_if_faster: bool = False) -> tuple[Any, 
     if only_if_faster and (objection := machine.objection(built, chains)):
         raise Unprofitable(objection)
     how = machine.prepare(built, chains)
-    rows = [_to_bits(x)[None] for x in (jnp.int32(job.count), *shared)]
+    rows = [_to_bits(x)[None] for x in (jnp.int32(job.steps), *shared)]
     results = chains_p.bind(
         *rows, *map(_to_bits, carry), program=built, build=build, machine=machine, chains=chains
     )
