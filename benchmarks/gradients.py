@@ -4,6 +4,7 @@ python -m benchmarks.gradients [overhead] [training] [variance] [coverage]
 """
 
 import functools
+import itertools
 import sys
 import time
 import warnings
@@ -70,7 +71,8 @@ def ising(side: int = 4) -> Problem:
 
 def estimate(problem: Problem, parameters: Any, key: Any, init: Any, *sampler: Any, **options: Any):
     logdensity = functools.partial(problem.logdensity, parameters)
-    options = {"support": problem.support, "chains": CHAINS, "draws": DRAWS, **options}
+    chains = None if isinstance(init, jm.Estimate) else CHAINS
+    options = {"support": problem.support, "chains": chains, "draws": DRAWS, **options}
     return jm.expectation(key, lambda x: x, logdensity, init, *sampler, **options)
 
 
@@ -119,20 +121,21 @@ def blackjax_loss(problem: Problem, step_size: float, parameters: Any, key: Any,
     import blackjax
 
     fixed = functools.partial(problem.logdensity, jax.lax.stop_gradient(parameters))
+    chains = len(positions)
     hmc = blackjax.hmc(fixed, step_size, jnp.ones(problem.start.shape), LEAPS)
 
     def advance(states: Any, keys: jax.Array) -> Any:
         states, _ = jax.vmap(hmc.step)(keys, states)
         return states, states.position
 
-    keys = jax.random.split(key, (DRAWS, CHAINS))
+    keys = jax.random.split(key, (DRAWS, chains))
     states, draws = jax.lax.scan(advance, jax.vmap(hmc.init)(positions), keys)
     heights = jax.vmap(jax.vmap(functools.partial(problem.logdensity, parameters)))(draws)
     heights -= heights.mean()
     weights, centre = jnp.exp(heights - jax.lax.stop_gradient(heights)), draws.mean((0, 1))
     totals, masses = (weights[..., None] * (draws - centre)).sum(0), weights.sum(0)[:, None]
     without = (totals.sum(0) - totals) / (masses.sum() - masses)
-    mean = centre + CHAINS * totals.sum(0) / masses.sum() - (CHAINS - 1) * without.mean(0)
+    mean = centre + chains * totals.sum(0) / masses.sum() - (chains - 1) * without.mean(0)
     return (mean**2).sum(), states.position
 
 
@@ -152,10 +155,11 @@ def training_step(objective: Callable[..., Any], parameters: Any, chains: Any) -
 def training() -> None:
     """One jitted Adam step on persistent chains, with the same HMC settings on both sides."""
     lines = []
-    for make, step_size in [(logistic, 0.1), (network, 0.2), (quartic, 0.2)]:
+    cases = [(logistic, 0.1), (network, 0.2), (quartic, 0.2)]
+    for (make, step_size), chains in itertools.product(cases, [CHAINS, 8 * CHAINS]):
         problem = make()
         sampler = jm.HMC(step_size, LEAPS)
-        warm = estimate(problem, problem.parameters, KEY, problem.start, sampler)
+        warm = estimate(problem, problem.parameters, KEY, problem.start, sampler, chains=chains)
         peer = functools.partial(blackjax_loss, problem, step_size)
         ours, theirs = seconds(
             training_step(functools.partial(loss, problem), problem.parameters, warm),
@@ -164,12 +168,13 @@ def training() -> None:
         lines.append(
             {
                 "Model": make.__name__,
+                "Chains": chains,
                 "jmcmc, ms": number(1e3 * ours),
                 "BlackJAX, ms": number(1e3 * theirs),
                 "Ratio": number(theirs / ours),
             }
         )
-    table(f"A training step, {CHAINS} chains of {DRAWS} draws of {LEAPS} leapfrog steps", lines)
+    table(f"A training step of {DRAWS} draws, each of {LEAPS} leapfrog steps", lines)
 
 
 def variance(repeats: int = 40) -> None:
