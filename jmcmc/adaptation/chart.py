@@ -20,9 +20,9 @@ class Views(NamedTuple):
     Leaves whose entries constrain each other have only their unconstrained coordinates.
     """
 
-    free: jax.Array
-    natural: jax.Array
-    log_slopes: jax.Array
+    free: Any
+    natural: Any
+    log_slopes: Any
 
     def charted(self, chart: jax.Array) -> tuple[jax.Array, jax.Array]:
         """With the entries that `chart` marks in the user's units; and the log Jacobian."""

@@ -20,8 +20,8 @@ from jmcmc.samplers.tempered import Tempered
 class Bridged(Tempered):
     """Tempering that also averages Bennett's terms, apart for each part of a run of `steps`."""
 
-    steps: Any
-    parts_of_run: int = static(repr=False)
+    steps: Any = None
+    parts_of_run: int = static(1, repr=False)
     # Leaps do nothing for the hot rungs, which the estimate needs as much as the cold one.
     trips_a_step: ClassVar[float] = 1.0
 

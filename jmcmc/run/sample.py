@@ -211,7 +211,7 @@ def _partial_result(
     text = "The run stopped early, because the black box failed."
     checks = (health.Check(np.True_, {}, "black box", health.INVALID, sentence=text),)
     parts = kernel, drawn.states, engine, draw.summarise(drawn, None), drawn.tally, checks
-    return Result(*drawn.records, *parts, Layout.of(plan.shape), count)
+    return Result(*drawn.records, *parts, Layout.of(plan.shape), count)  # type: ignore[call-arg]
 
 
 @jax.jit

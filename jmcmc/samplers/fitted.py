@@ -51,7 +51,10 @@ class FittedMetropolis(metropolis.Metropolis):
         return self.leaps.move(key, target, state, self._is_leaping(key), jump)
 
     def warmup_steps(self, target: Target, position: PyTree, chains: int) -> int:
-        return super().warmup_steps(target, position, chains) // 2
+        steps = super().warmup_steps(target, position, chains)
+        # Leaps hasten warm-up where a few draws are enough to fit them.
+        hastened = target.dimension(position) <= 8 and Leaps.begin(target, position) is not None
+        return steps // 2 if hastened else steps
 
     def begin_tuning(self, target: Target, position: PyTree) -> Self:
         if self.scale is not None:
@@ -88,7 +91,9 @@ class FittedMetropolis(metropolis.Metropolis):
         walking = 0.3 / dimension
         leaping = notes.landed.sum() / jnp.maximum(notes.tried.sum(), 1) / 2
         effective = chains * window.steps * (walking + self.share * (leaping - walking))
-        share = jnp.clip(leaping / (leaping + walking), _FEWEST_LEAPS, _MOST_LEAPS)
+        # A fit that is too narrow is often accepted, and only walking can widen it.
+        most = jnp.where(window.end < 1, window.end / 2, _MOST_LEAPS)
+        share = jnp.clip(leaping / (leaping + walking), _FEWEST_LEAPS, most)
         share = jnp.where(window.end < 0.25, 0, share).astype(np.float32)
         new = new.replace(leaps=self.leaps.learn(history.sighting, window, effective), share=share)
         zeros = jnp.zeros_like(notes.tried)

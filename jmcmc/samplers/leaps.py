@@ -85,7 +85,8 @@ class Leaps(Frozen):
         points, log_jacobians = draws.views.charted(chart)
         mixture = mixtures.fit(points, heights - log_jacobians, worth)
         usable = jnp.isfinite(mixture.inverses).all() & (worth.sum() > dimension)
-        return type(self)(*select(usable, (mixture, chart), (self.mixture, self.chart)), archive)
+        mixture, chart = select(usable, (mixture, chart), (self.mixture, self.chart))
+        return type(self)(mixture, chart, archive)
 
     def _archived(self, history: Sighting, window: Window, effective: Any) -> tuple[Sighting, Any]:
         """The archive, with the window's latest draws in place of its oldest."""

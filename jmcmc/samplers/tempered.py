@@ -337,10 +337,10 @@ class Tempered(Sampler):
             new = new.replace(leaps=self.leaps.learn(sightings, window, effective))
         if not self.paced:
             return new
-        trips = (record.round_trips / record.scans).mean()
+        trips, most = (record.round_trips / record.scans).mean(), self.most_scans or 1
         # Warm-up is for finding modes, so it has a round trip a step. Draws need only be fresh.
         scans = jnp.maximum(self.trips_a_step / trips, 1 / (2 * trips + means["leaps"]))
-        scans = jnp.ceil(jnp.minimum(jnp.where(window.end < 1, 1 / trips, scans), self.most_scans))
+        scans = jnp.ceil(jnp.minimum(jnp.where(window.end < 1, 1 / trips, scans), most))
         return new.replace(scans=jnp.where(window.end < 0.3, self.scans, scans.astype(np.uint32)))
 
     def end_tuning(self) -> Self:
@@ -351,7 +351,7 @@ class Tempered(Sampler):
         yield memory.record.verdict()
 
     def remarks(self, memory: Ladder) -> Iterator[str]:
-        yield f"Tempered: {self.rungs} rungs, {self.scans} scans a step, {memory.record.describe()}"
+        yield f"Tempered: {self.rungs} rungs, {memory.record.describe()}"
 
 
 def _flagged_within(info: Info, faults: jax.Array) -> Info:
