@@ -101,6 +101,11 @@ class Sampler(Frozen):
         """About how many evaluations of the log-density one step costs."""
         return 1
 
+    def fills_device(self, target: Target) -> bool:
+        """Whether one chain's step has work for a whole GPU, which only the scan engine gives it."""
+        inner = jax.tree.leaves(vars(self), is_leaf=lambda part: isinstance(part, Sampler))
+        return any(part.fills_device(target) for part in inner if isinstance(part, Sampler))
+
     def parts(self) -> dict[str, "Sampler"]:
         """For a combinator, the samplers whose `Info` it reports, by name."""
         return {}

@@ -112,6 +112,9 @@ def prepare(
             f"warmup=0 leaves these settings untuned: {', '.join(missing)}. Give them, or leave "
             "warmup out."
         )
+    on_accelerator = jax.default_backend() != "cpu"
+    if engine == "auto" and on_accelerator and kernel.sampler.fills_device(kernel.target):
+        engine = "scan"
     shared_start = not carries_on and not _is_function(init)
     return Setup(
         Start(kernel, key, positions, count, memory), example, chains, warmup, shared_start, engine

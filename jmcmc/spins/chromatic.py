@@ -22,6 +22,8 @@ _RULES = ("gibbs", "metropolis")
 _FEWEST_PACKED_SITES, _FEWEST_BITS = 2048, 4
 # The default sampler sweeps until a step has made about this many updates.
 _STEP_UPDATES, _PACKED_SPEEDUP, _MOST_SWEEPS = 2**16, 4, 64
+# One block of a GPU takes longer to sweep more words than XLA takes to launch its kernels.
+_MOST_FUSED_WORDS = 2**14
 
 
 class Chromatic(SpinSampler):
@@ -100,6 +102,10 @@ class Chromatic(SpinSampler):
 
     def effort(self, target: Target, position: PyTree) -> int:
         return 4 * self.sweeps
+
+    def fills_device(self, target: Target) -> bool:
+        bits = self.packing.layout.bits if self.packing else 1
+        return target.logdensity.graph.sites > _MOST_FUSED_WORDS * bits
 
     def describe(self) -> str:
         words = [f"Chromatic {self.rule.capitalize()}"]

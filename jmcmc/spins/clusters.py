@@ -14,6 +14,9 @@ from jmcmc.spins.graphs import look_up
 from jmcmc.spins.model import flip_chance
 from jmcmc.spins.sampler import SpinSampler
 
+# The fused engine hooks clusters one edge at a time, where XLA hooks them all at once.
+_MOST_FUSED_EDGES = 2**10
+
 
 class SwendsenWang(SpinSampler):
     """Join satisfied neighbours at random, and flip whole clusters. Best near a critical point.
@@ -46,6 +49,9 @@ class SwendsenWang(SpinSampler):
 
     def effort(self, target: Target, position: PyTree) -> int:
         return 20
+
+    def fills_device(self, target: Target) -> bool:
+        return target.logdensity.graph.edge_count > _MOST_FUSED_EDGES
 
     def warmup_steps(self, target: Target, position: PyTree, chains: int) -> int:
         return 200

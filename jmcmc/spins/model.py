@@ -192,12 +192,15 @@ class SpinModel(Model):
             f"clamped must hold a value from {allowed} at clamped sites and {self.free} at others"
         )
         if isinstance(clamped, dict):
-            table = np.full(shape, float(self.free))
+            table = np.full(shape, self.free)
             for site, value in clamped.items():
-                try:
-                    table[site] = value
-                except IndexError:
-                    raise ValueError(f"clamped names {site!r}, no site of {self.graph}.") from None
+                place = np.ravel(site)
+                fits = place.dtype.kind in "iu" and len(place) == len(shape)
+                if not fits or (place < 0).any() or (place >= shape).any():
+                    raise ValueError(f"clamped names {site!r}, which is no site of {self.graph}.")
+                if value not in allowed:
+                    raise ValueError(f"Spins are from {allowed}, but clamped holds {value!r}.")
+                table[tuple(place)] = value
             clamped = table
         clamped = as_array(clamped, "clamped")
         if clamped.shape != shape or clamped.dtype == bool:
