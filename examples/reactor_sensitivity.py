@@ -29,7 +29,7 @@ def predicted_yield(prior, key):
         jm.Metropolis(),
         support=batch_reactor.support,
         chains=16,
-        thin=10,
+        thin=30,
         transport=True,  # The yield is smooth, so the draws may move with the prior.
     )
 

@@ -48,7 +48,7 @@ def test_reactor_sensitivity():
     assert slopes.ok
     prior = jax.tree.map(jax.numpy.asarray, reactor_sensitivity.PRIOR)
     logdensity = functools.partial(batch_reactor.logdensity, **prior)
-    draws = jm.sample(jax.random.key(1), logdensity, slopes, thin=10).draws
+    draws = jm.sample(jax.random.key(1), logdensity, slopes, thin=30).draws
     yields = np.asarray(jax.jit(jax.vmap(jax.vmap(reactor_sensitivity.final_yield)))(draws), float)
     mean, sd = reactor_sensitivity.PRIOR.values()
     z = (np.asarray(draws["log_a"], float) - mean) / sd
