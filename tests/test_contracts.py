@@ -102,6 +102,32 @@ def test_the_fused_engine_takes_the_steps_that_the_kernel_takes(case):
         assert agree.sum() >= chains - 1
 
 
+@pytest.mark.quick
+def test_kernels_run_under_shard_map():
+    program = """
+import jax
+jax.config.update("jax_num_cpu_devices", 2)
+import numpy as np
+from tests.test_contracts import CASES, kernel_of
+
+mesh, by_chain = jax.make_mesh((2,), ("chains",)), jax.P("chains")
+keys = jax.random.split(jax.random.key(0), 4)
+for case in CASES["NUTS"], CASES["Gibbs with Enumerate, shuffled"]:
+    kernel = kernel_of(case)
+
+    @jax.vmap
+    def chains(key):
+        step = lambda state, key: (kernel(key, state), None)
+        start = kernel.init(case.model.exact(key))
+        return jax.lax.scan(step, start, jax.random.split(key, 3))[0].logdensity
+
+    sharded = jax.jit(jax.shard_map(chains, mesh=mesh, in_specs=by_chain, out_specs=by_chain))
+    got = sharded(jax.device_put(keys, jax.NamedSharding(mesh, by_chain)))
+    np.testing.assert_allclose(got, jax.jit(chains)(keys), rtol=1e-4)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_importing_changes_no_setting_and_starts_no_backend():
     # The number of CPU devices can only be set before a backend has started.
     program = (

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 
 from jmcmc.adaptation.metric import (
-    DENSE_ALWAYS,
     Dense,
     Diagonal,
     LowRank,
@@ -24,6 +23,8 @@ from jmcmc.core import random
 from jmcmc.core.pytree import select
 from jmcmc.core.sampler import Window
 
+# Past this dimension, decompositions cost more than the steps between them.
+LARGE = 256
 _UNITS_ARE_KNOWN = 0.15
 _CHAINS_HAVE_MET = 0.5
 # A low-rank direction is used only if its scale is wrong by more than this.
@@ -86,7 +87,7 @@ def _scales(spread: jax.Array, sway: jax.Array, slope: jax.Array, stride: jax.Ar
 
 def is_starved(metric: Metric, draws: Any) -> Any:
     """Whether so many draws are too few to be worth a large dense metric's decompositions."""
-    large = isinstance(metric, Dense) and len(metric.factor) > DENSE_ALWAYS
+    large = isinstance(metric, Dense) and len(metric.factor) > LARGE
     return large and draws <= len(metric.sd())
 
 

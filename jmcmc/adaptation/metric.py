@@ -11,7 +11,7 @@ from jmcmc.core.staging import full_precision
 
 FORMS = ("diagonal", "dense", "low_rank")
 # A dense metric is always worth its cost up to here, and never past `_DENSE_LIMIT`.
-DENSE_ALWAYS = 64
+_DENSE_ALWAYS = 64
 _DENSE_LIMIT = 1024
 
 
@@ -95,7 +95,7 @@ def root_mean_square(rows: jax.Array, count: Any) -> jax.Array:
 
 def is_dense_affordable(dimension: int, cost: int) -> bool:
     """Whether d x d products are cheap, by themselves or beside a density of this cost."""
-    return dimension <= DENSE_ALWAYS or (dimension <= _DENSE_LIMIT and dimension**2 <= 2 * cost)
+    return dimension <= _DENSE_ALWAYS or (dimension <= _DENSE_LIMIT and dimension**2 <= 2 * cost)
 
 
 def identity(form: str, dimension: int, dtype: Any, cost: int = 0) -> Metric:

@@ -1,5 +1,6 @@
 """How warm-up is cut into windows, and how much of each is written down."""
 
+import functools
 import math
 
 import jax
@@ -15,6 +16,7 @@ _GROWTH = 12
 _HISTORY_VALUES = 1 << 22
 
 
+@functools.lru_cache(maxsize=64)
 def window_lengths(steps: int) -> np.ndarray:
     """Lengths that sum to `steps`. They grow, because early windows see the least."""
     count = min(round(0.7 * math.sqrt(steps)), MAX_WINDOWS)

@@ -1,5 +1,6 @@
 """A sampler bound to a target: the pure function `(key, state) -> state`."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -13,6 +14,7 @@ from jmcmc.core.model import declared_support
 from jmcmc.core.pytree import Frozen, PyTree, as_arrays, static
 from jmcmc.core.sampler import Sampler, blank_info, check_sampler
 from jmcmc.core.seal import sealed
+from jmcmc.core.shards import within_shard
 from jmcmc.core.staging import digest, stage
 from jmcmc.core.start import check_start
 from jmcmc.core.state import State
@@ -46,7 +48,9 @@ class Kernel(Frozen):
         return fresh.replace(count=state.count, info=state.info)
 
     def _run(self, function: Any, *arguments: Any) -> State:
-        return function(self, *arguments) if self.pathwise else sealed(function, self, *arguments)
+        if self.pathwise:
+            return function(self, *arguments)
+        return sealed(functools.partial(within_shard, function), self, *arguments)
 
     def bind(self, position: PyTree) -> tuple["Kernel", PyTree]:
         """Check and stage everything for positions like this one, and settle their dtypes."""

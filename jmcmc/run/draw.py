@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +30,7 @@ _MEMORY_SHARE = 0.7
 _INFO_BYTES = 19
 # Leaves of more values than this are summarised where they lie, and not copied side by side.
 _JOINED_VALUES = 1 << 22
+_JOINED_ON_ACCELERATOR = 1 << 28
 
 
 class Plan(NamedTuple):
@@ -230,7 +232,8 @@ def summarise(drawn: Drawn, anchor: PyTree, ranked: bool = True) -> diagnostics.
         return diagnostics.running.statistics(drawn.running, anchor and side_by_side(anchor, 1))
     leaves = jax.tree.leaves(drawn.records[0])
     anchors = jax.tree.leaves(anchor) or [None] * len(leaves)
-    large = [leaf.size > _JOINED_VALUES for leaf in leaves]
+    most = _JOINED_VALUES if jax.default_backend() == "cpu" else _JOINED_ON_ACCELERATOR
+    large = [leaf.size > most for leaf in leaves]
     groups: list[list[int]] = []
     for number in range(len(leaves)):
         if not groups or large[number] or large[number - 1]:
@@ -249,3 +252,21 @@ def summarise(drawn: Drawn, anchor: PyTree, ranked: bool = True) -> diagnostics.
         return parts[0]
     xp = namespace(parts)
     return jax.tree.map(lambda *columns: xp.concatenate(columns, -1), *parts)
+
+
+@functools.lru_cache(maxsize=64)
+def rehearse_summary(shape: tuple[int, int, int], dtype: Any, x64: bool, ranked: bool) -> Future:
+    """Compile the statistics of (chain, draw, quantity) while other programs compile.
+
+    On an accelerator they take longer than the sampler does. On a CPU they compile nothing.
+    """
+
+    def rehearse() -> None:
+        if jax.default_backend() != "cpu" and math.prod(shape) <= _JOINED_ON_ACCELERATOR:
+            with jax.enable_x64(x64):
+                anchor = (
+                    jnp.zeros(shape[::2], dtype) if shape[0] >= diagnostics.MANY_CHAINS else None
+                )
+                diagnostics.statistics(jnp.zeros(shape, dtype), anchor, ranked=ranked)
+
+    return ThreadPoolExecutor(1).submit(rehearse)

@@ -82,7 +82,7 @@ def _find_flat(result: Result, placing: Kernel, check: Check) -> Check:
         moved = [np.array(leaf) for leaf in leaves]
         with np.errstate(over="ignore"):
             moved[number].reshape(len(states.count), -1)[:, entry - firsts[number]] += distance
-        far, _ = place(placing, structure.unflatten(moved), np.uint32(0))
+        far, _ = place(placing, structure.unflatten(moved), np.uint32(0), states.memory)
         return bool((np.asarray(far.states.logdensity) >= states.logdensity - 0.01).all())
 
     for entry in np.argsort(-sizes)[: min(_MOST_PROBED, np.count_nonzero(sizes))]:

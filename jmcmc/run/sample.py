@@ -19,6 +19,7 @@ from jmcmc.core.sampler import Sampler
 from jmcmc.core.seal import frozen, sealed
 from jmcmc.core.staging import Staged, stage
 from jmcmc.core.state import Fault, State
+from jmcmc.core.target import float_dtype
 from jmcmc.engines import Engine
 from jmcmc.run import coding, draw, health, probes
 from jmcmc.run import progress as progress_bar
@@ -155,8 +156,13 @@ def _run(
     start: Start,
     keep: Staged | None,
 ) -> Result:
-    if progress is not False and is_traced((start, keep, jnp.zeros(()))):
+    rehearsal = None
+    if is_traced((start, keep, jnp.zeros(()))):
         progress = False
+    elif plan.store:
+        shape = setup.chains, plan.draws, sum(leaf.size for leaf in jax.tree.leaves(plan.shape))
+        precision = float_dtype(plan.shape), jax.enable_x64.value
+        rehearsal = draw.rehearse_summary(shape, *precision, setup.ranked)
     with progress_bar.bar(setup.warmup + plan.draws * plan.thin, progress) as report:
         warm, placing = warm_up(setup, start, stepwise, watch.checking(report))
         drawn, engine = draw.draw(
@@ -167,11 +173,13 @@ def _run(
 
     faults = warm.faults | start.faults
     if engine == "fused" and drawn.states.logdensity is not None:
-        again, _ = place(placing, drawn.states.position, start.steps_taken)
+        again, _ = place(placing, drawn.states.position, start.steps_taken, drawn.states.memory)
         faults = _with_mistranslation(faults, drawn.states.logdensity, again.states.logdensity)
     anchor = None
     if setup.chains >= diagnostics.MANY_CHAINS:
         anchor = jax.tree.leaves(warm.anchor if keep is None else _keep_all(keep, warm.anchor))
+    if rehearsal:
+        rehearsal.result()
     statistics = draw.summarise(drawn, anchor, setup.ranked)
     evidence = health.Evidence(
         warm.kernel,
