@@ -1,5 +1,7 @@
 """One case or more for every sampler: a skewed, off-centre target with exact draws."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -60,6 +62,15 @@ def shares_exact(key):
     return jnp.stack([clocks[0], clocks[1:3].sum(), clocks[3:].sum()]) / clocks.sum()
 
 
+ISING = jm.spins.Ising(jm.spins.lattice((2, 3), periodic=False), beta=0.6, field=0.3)
+ALL_SPINS = np.array(list(itertools.product([-1, 1], repeat=6)), np.int8).reshape(-1, 2, 3)
+
+
+def spins_exact(key):
+    return jnp.asarray(ALL_SPINS)[jax.random.categorical(key, jax.vmap(ISING)(ALL_SPINS))]
+
+
+SPINS = Model(ISING, spins_exact, None)
 GAMMA = Model(lambda x: 2 * jnp.log(x) - x, gamma_three, jm.positive)
 SMOOTH = Model(smooth_logdensity, smooth_exact, {"a": jm.positive})
 MIXED = Model(mixed_logdensity, mixed_exact, {"k": jm.integer(5, 7)})
@@ -101,12 +112,24 @@ class Reflect(jm.Sampler):
         return jm.accept(accept_key, state, state.replace(position=position, logdensity=logdensity))
 
 
+@functools.cache
+def tuned(sampler, dtype):
+    init = {"a": dtype(1), "b": np.zeros(2, dtype)}
+    kernel, _ = jm.warmup(
+        jax.random.key(0), SMOOTH.logdensity, init, sampler, support=SMOOTH.support, engine="scan"
+    )
+    return kernel.sampler
+
+
 class Case(NamedTuple):
-    """`evaluations` of the density in a step, or `None` if that is `info.steps` or is not fixed."""
+    """`evaluations` of the density in a step, or `None` if that is `info.steps`."""
 
     model: Model
     sampler: jm.Sampler
     evaluations: int | None
+
+    def ready(self, dtype=np.float32):
+        return tuned(self.sampler, dtype) if self.sampler.missing() else self.sampler
 
 
 CASES = {
@@ -138,5 +161,20 @@ CASES = {
         jm.Mixture(jm.Metropolis(0.1), jm.Gibbs({("a", "b"): jm.Metropolis(0.6)}), weights=[1, 3]),
         1,
     ),
+    "FittedMetropolis": Case(SMOOTH, jm.FittedMetropolis(), 1),
+    # Hot rungs start as copies of the cold one, which is their own law only with this reference.
+    "Tempered": Case(
+        GAMMA,
+        jm.Tempered(
+            jm.Metropolis(1.0),
+            [1, 0.5, 0],
+            (gamma_three, lambda x: stats.gamma.logpdf(x, 3)),
+            scans=1,
+        ),
+        5,
+    ),
+    "Chromatic": Case(SPINS, jm.Chromatic(), 0),
+    "Chromatic, Metropolis' rule": Case(SPINS, jm.Chromatic("metropolis"), 0),
+    "SwendsenWang": Case(SPINS, jm.SwendsenWang(), 0),
     "a subclass": Case(GAMMA, Reflect(3.0), 1),
 }

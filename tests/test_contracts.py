@@ -24,8 +24,8 @@ every_case = pytest.mark.parametrize(
 )
 
 
-def kernel_of(case, logdensity=None):
-    return jm.kernel(logdensity or case.model.logdensity, case.sampler, case.model.support)
+def kernel_of(case, logdensity=None, dtype=np.float32):
+    return jm.kernel(logdensity or case.model.logdensity, case.ready(dtype), case.model.support)
 
 
 def test_every_public_sampler_has_a_case():
@@ -53,7 +53,7 @@ def test_keeps_the_structure_and_dtypes(case, x64, dtype):
         lambda x: jax.ShapeDtypeStruct(x.shape, dtype if x.dtype.kind == "f" else x.dtype), shapes
     )
     with jax.enable_x64(x64):
-        kernel = kernel_of(case)
+        kernel = kernel_of(case, dtype=dtype)
         state = jax.eval_shape(kernel.init, position)
         chex.assert_trees_all_equal_shapes_and_dtypes(state, jax.eval_shape(kernel, key(), state))
         chex.assert_trees_all_equal_shapes_and_dtypes(state.position, position)
@@ -67,7 +67,8 @@ def test_is_reproducible_and_evaluates_the_density_no_more_than_it_must(case):
         jax.debug.callback(lambda _: calls.append(1), position)
         return case.model.logdensity(position)
 
-    kernel = kernel_of(case, logdensity)
+    # A spin sampler reads its model's couplings, and cannot be given a wrapped density.
+    kernel = kernel_of(case, None if case.evaluations == 0 else logdensity)
     state = jax.jit(lambda key: kernel.init(case.model.exact(key)))(key())
     step = jax.jit(kernel.__call__)
     jax.effects_barrier()
@@ -84,7 +85,7 @@ def test_is_reproducible_and_evaluates_the_density_no_more_than_it_must(case):
 def test_the_fused_engine_takes_the_steps_that_the_kernel_takes(case):
     model, chains, draws = case.model, 16, 4
     options = {"support": model.support, "chains": chains, "warmup": 0, "draws": draws}
-    result = doubtful(key(), model.logdensity, model.exact, case.sampler, **options, engine="fused")
+    result = doubtful(key(), model.logdensity, model.exact, case.ready(), **options, engine="fused")
     kernel = kernel_of(case)
 
     def chain(number):
