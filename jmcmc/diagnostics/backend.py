@@ -5,7 +5,9 @@ written once, against `backend.xp`. This file holds the few operations that the 
 """
 
 import functools
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from statistics import NormalDist
 from typing import Any
 
@@ -78,7 +80,11 @@ class Host:
         """
         width = width or _block_width(array, axis, self.block_values)
         blocks = np.split(array, range(width, array.shape[axis], width), axis)
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *map(function, blocks))
+        if len(blocks) == 1:
+            return function(array)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:  # NumPy lets go of the interpreter.
+            results = pool.map(np.errstate(all="ignore")(function), blocks)
+            return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
 
 
 class Traced:

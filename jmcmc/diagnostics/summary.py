@@ -14,6 +14,9 @@ SUPERCHAINS = 16
 MANY_CHAINS = 2 * SUPERCHAINS
 RANKED_VALUES = 2**16
 _FEWEST_RANKED_CHAINS = 4
+# Ranking a value costs more than drawing it, so many chains share a budget between quantities.
+_RANKED_IN_ALL = 2**18
+_FEWEST_RANKED_VALUES = 2**12
 _SHORT_CHAIN = 32  # Geyer's sum leaves out the last few lags, which below this is much of a chain.
 
 
@@ -41,9 +44,10 @@ def statistics(
     `MANY_CHAINS` or more, `nested_rhat` compares `SUPERCHAINS` groups of chains with similar
     anchors, and so measures whether the chains have forgotten them. Otherwise it is NaN.
 
-    Moments and nested R-hat use every draw. Past `RANKED_VALUES` draws of each quantity, the rest
-    use evenly spaced whole chains, at least four, and sample sizes are scaled up to the whole run.
-    The means of all the chains can then still raise `rhat` and `mcse`.
+    Moments and nested R-hat use every draw. Past `RANKED_VALUES` draws of each quantity, or fewer
+    if there are many chains and quantities, the rest use evenly spaced whole chains, at least four,
+    and sample sizes are scaled up to the whole run. The means of all the chains can then still
+    raise `rhat` and `mcse`.
 
     For `MANY_CHAINS` or more of under 32 draws, sample sizes come from the scatter of the chains'
     means, which needs only one draw a chain.
@@ -104,7 +108,10 @@ def _statistics(backend: Backend, draws: Array, anchor: Array | None) -> Statist
     chains, count, _ = draws.shape
     whole = from_moments(xp, moments.chain_moments(backend, draws), count, anchor)
 
-    ranked = min(chains, max(_FEWEST_RANKED_CHAINS, RANKED_VALUES // count))
+    budget = RANKED_VALUES
+    if chains >= MANY_CHAINS:
+        budget = min(budget, max(_RANKED_IN_ALL // draws.shape[2], _FEWEST_RANKED_VALUES))
+    ranked = min(chains, max(_FEWEST_RANKED_CHAINS, budget // count))
     chosen = np.linspace(0, chains - 1, ranked).round().astype(int) if ranked < chains else ...
     width = max(1, backend.block_values // (ranked * count))
     rhat, sizes, quantiles = backend.in_blocks(
