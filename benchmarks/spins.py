@@ -39,7 +39,9 @@ def flip_rate(model: Any, chains: int, sweeps: int, repeats: int = 2, **options:
     """Attempted flips a nanosecond, with the energy recorded 100 times."""
     options = {"sampler": jm.Chromatic(), "thin": sweeps // 100, **options}
     options |= {"chains": chains, "warmup": 0, "draws": 100, "keep": model.energy}
-    seconds, _ = timed(lambda: jm.sample(KEY, model, model.random, **options), repeats)
+    seconds, result = timed(lambda: jm.sample(KEY, model, model.random, **options), repeats)
+    energy = np.asarray(result.draws)[:, 50:].mean() / model.graph.sites
+    print(f"  energy for each site {energy:.5f}, engine {result.engine.name}")
     return chains * sweeps * model.graph.sites / seconds / 1e9
 
 
@@ -96,7 +98,7 @@ def random_glass(sites: int = 10_000, degree: int = 6) -> Any:
 def lattice() -> None:
     model = ising(256)
     theirs = thrml_rate(model, (1, 8), 2e7)
-    compare("Ising 256 x 256", flip_rate(model, 8, 10_000), "THRML", theirs, "flips/ns")
+    compare("Ising 256 x 256", flip_rate(model, 8, 20_000), "THRML", theirs, "flips/ns")
     plain = flip_rate(model, 8, 500, sampler=jm.Chromatic(packed=False))
     compare("the same, not packed", plain, "THRML", theirs, "flips/ns")
 
@@ -104,7 +106,7 @@ def lattice() -> None:
 def graph() -> None:
     model = random_glass()
     theirs = thrml_rate(model, (8, 64), 2e7)
-    compare("random graph, 10,000 sites", flip_rate(model, 8, 1000), "THRML", theirs, "flips/ns")
+    compare("random graph, 10,000 sites", flip_rate(model, 8, 3000), "THRML", theirs, "flips/ns")
 
 
 def build() -> None:
@@ -114,25 +116,29 @@ def build() -> None:
 
 
 def clusters() -> None:
-    """Both start in equilibrium. Local updates get long enough to estimate the ESS of |m|."""
+    """All start in equilibrium. Local updates flip m so seldom that its ESS is rough."""
     model = ising(256, CRITICAL)
 
     def keep(spins: jax.Array) -> jax.Array:
-        return abs(model.magnetisation(spins))
+        return jnp.stack([model.magnetisation(spins), abs(model.magnetisation(spins))])
 
-    def ess_rate(sampler: Any, draws: int, thin: int) -> float:
-        options = {"draws": draws, "keep": keep}
-        jm.sample(KEY, model, start, sampler, thin=min(thin, 2), **options)
+    def ess_rates(sampler: Any, draws: int, thin: int) -> np.ndarray:
+        jm.sample(KEY, model, start, sampler, draws=draws, thin=min(thin, 2), keep=keep)
         began = time.perf_counter()
-        result = jm.sample(KEY, model, start, sampler, thin=thin, **options)
+        ess = np.asarray(
+            jm.sample(KEY, model, start, sampler, draws=draws, thin=thin, keep=keep).ess
+        )
         seconds = time.perf_counter() - began
-        print(f"  {result.kernel.sampler.describe()}: ESS {result.ess:.0f} in {seconds:.1f} s")
-        return float(result.ess) / seconds
+        print(f"  {sampler.describe()}: ESS of m and |m| {ess.round()} in {seconds:.1f} s")
+        return ess / seconds
 
-    start = jm.sample(KEY, model, model.random, jm.SwendsenWang(), chains=2, draws=500, keep=keep)
-    local = max(ess_rate(jm.Chromatic(rule), 1000, 1000) for rule in ("gibbs", "metropolis"))
-    ours = ess_rate(jm.SwendsenWang(), 500, 1)
-    compare("Swendsen-Wang, critical 256 x 256, |m|", ours, "local updates", local, "ESS/s")
+    start = jm.sample(KEY, model, model.random, jm.SwendsenWang(), chains=2, draws=10, keep=keep)
+    local = np.max(
+        [ess_rates(jm.Chromatic(rule), 1000, 1000) for rule in ("gibbs", "metropolis")], 0
+    )
+    rates = zip(("m", "|m|"), ess_rates(jm.SwendsenWang(), 3000, 1), local, strict=True)
+    for name, ours, theirs in rates:
+        compare(f"Swendsen-Wang, critical 256 x 256, {name}", ours, "Chromatic", theirs, "ESS/s")
 
 
 def move_rate(fluid: Fluid, replicas: int, sweeps: int) -> tuple[float, float]:
@@ -194,6 +200,7 @@ def molecules() -> None:
 
 
 def gpu() -> None:
+    """The Ising energy should be Onsager's, -1.22606."""
     print(f"Ising, 32 of 4096 x 4096: {flip_rate(ising(4096), 32, 5000, 1):,.0f} flips/ns")
     rate, _ = move_rate(Fluid(0.85, 0.776), 4096, 500)
     print(f"Lennard-Jones, 4,096 replicas of 500 particles: {rate / 1e6:,.0f} M moves/s")

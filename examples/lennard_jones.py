@@ -2,9 +2,12 @@
 
 Each move displaces one particle and looks only at that particle's pairs. The potential is cut at
 3 sigma, unshifted, with tail corrections, as in NIST's reference simulations.
+
+`python examples/lennard_jones.py FILE` also draws its structure.
 """
 
 import math
+import sys
 from dataclasses import dataclass
 
 import jax
@@ -79,10 +82,36 @@ def simulate(key, fluid, replicas=8, warmup=1000, draws=400, thin=10):
     return jm.sample(key, None, fluid.start(), fluid.sweep(), keep=fluid.measure, **options)
 
 
+LIQUID = Fluid(temperature=0.85, density=0.776)
+
+
 def main():
-    return simulate(jax.random.key(0), Fluid(temperature=0.85, density=0.776))
+    return simulate(jax.random.key(0), LIQUID)
+
+
+def plot(fluid, result, path):
+    """The radial distribution function of the replicas' last configurations, and their energies."""
+    from matplotlib.figure import Figure
+    from scipy.spatial import KDTree
+
+    radii = np.linspace(0.02, fluid.box / 2, 110)
+    trees = [KDTree(np.float64(x) % fluid.box, boxsize=fluid.box) for x in result.state.position]
+    within = np.mean([tree.count_neighbors(tree, radii) for tree in trees], 0) / fluid.particles
+    ideal = fluid.density * 4 / 3 * math.pi * radii**3
+    figure = Figure((8, 2.8), layout="constrained")
+    structure, energies = figure.subplots(1, 2)
+    structure.plot((radii[1:] + radii[:-1]) / 2, np.diff(within) / np.diff(ideal))
+    structure.set(xlabel="r / σ", ylabel="g(r)")
+    energies.hist(np.ravel(result.draws["energy"]), 40, density=True)
+    energies.axvline(-5.5121, color="black", label="NIST's mean")
+    energies.set(xlabel="energy per particle", yticks=[])
+    energies.legend(frameon=False)
+    figure.savefig(path, dpi=90)
 
 
 if __name__ == "__main__":
-    print(main().summary())
+    result = main()
+    print(result.summary())
     print("NIST: energy -5.5121, pressure 0.007")
+    for path in sys.argv[1:]:
+        plot(LIQUID, result, path)

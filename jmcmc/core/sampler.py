@@ -102,7 +102,7 @@ class Sampler(Frozen):
         return 1
 
     def fills_device(self, target: Target) -> bool:
-        """Whether one chain's step has work for a whole GPU, which only the scan engine gives it."""
+        """Whether one chain's step can use a whole GPU, which only the scan engine gives it."""
         inner = jax.tree.leaves(vars(self), is_leaf=lambda part: isinstance(part, Sampler))
         return any(part.fills_device(target) for part in inner if isinstance(part, Sampler))
 

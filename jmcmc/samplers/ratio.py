@@ -1,5 +1,6 @@
 """Moves that compute their own acceptance ratio, as in Metropolis et al. (1953)."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, Self
@@ -71,7 +72,7 @@ class RatioMetropolis(Sampler):
 
     def promote(self, target: Target, position: PyTree) -> PyTree:
         def adapt(move: Function) -> Function:
-            return lambda *arguments: _call(move, *arguments, self._example_scale(position))
+            return functools.partial(_call, move, scale=self._example_scale(position))
 
         return callbacks.promote_to_match(target, position, self.move, adapt)
 

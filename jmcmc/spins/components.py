@@ -58,14 +58,14 @@ def edge_by_edge(alone: jax.Array, first: jax.Array, second: jax.Array) -> jax.A
 
 
 def all_at_once(alone: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
-    """Hook trees under the lowest that they touch, then flatten them (Shiloach and Vishkin 1982)."""
+    """Hook trees under the lowest they touch, then flatten them (Shiloach and Vishkin 1982)."""
 
     def jump(loop: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         parents = look_up(loop[0], loop[0])
         further = look_up(parents, parents)
         return further, (further != parents).any()
 
-    def merge(loop: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def merge(loop: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
         roots, one, other = loop
         hooked = roots.at[jnp.maximum(one, other)].min(
             jnp.minimum(one, other), mode="promise_in_bounds", wrap_negative_indices=False

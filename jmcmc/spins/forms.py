@@ -1,5 +1,6 @@
 """The forms that a model takes for sweeping, and the one for any model on a lattice."""
 
+import contextvars
 import functools
 import operator
 from collections.abc import Callable
@@ -23,9 +24,7 @@ class Unchecked(Countable):
 
 
 class Form(Coded):
-    """A spin model, over a code that is quick to sweep. `dtype` is that of the user's spins."""
-
-    dtype: Any = static()
+    """A spin model, over a code that is quick to sweep. It decodes to spins of a `dtype`."""
 
     def sweep(self, key: jax.Array, code: PyTree, rule: str, backwards: bool) -> PyTree:
         """Update every free site once, a colour at a time."""
@@ -35,15 +34,41 @@ class Form(Coded):
         """The fraction of the sites that differ."""
         return (self.decode(before) != self.decode(after)).mean()
 
+    def energy_under(self, model: Any, code: PyTree) -> jax.Array | None:
+        """`model`'s energy of these spins, if that can be had without decoding them."""
+        return None
+
+    def total_spin(self, code: PyTree) -> jax.Array:
+        return self.decode(code).astype(np.int32).sum()
+
+    def observe(self, keep: Callable[[PyTree], PyTree], code: PyTree) -> PyTree:
+        spins = self.decode(code)
+        token = _OBSERVED.set((spins, self, code))
+        try:
+            return keep(spins)
+        finally:
+            _OBSERVED.reset(token)
+
+
+# While `keep` is traced: the spins that it was given, and the form and code that they came from.
+_OBSERVED: contextvars.ContextVar[tuple[Any, Any, Any]] = contextvars.ContextVar("observed")
+
+
+def behind(spins: jax.Array) -> tuple[Form | None, PyTree]:
+    """Where `spins` came from. Reading only the code leaves the decoding for compilers to drop."""
+    decoded, form, code = _OBSERVED.get((None, None, None))
+    return (form, code) if spins is decoded else (None, None)
+
 
 class Flattened(Form):
     """The spins of a lattice as one vector. Every site is redrawn, and one colour is kept."""
 
     model: Any
+    dtype: Any = static()
 
     @classmethod
     def of(cls, model: Any, dtype: Any) -> Self:
-        return cls(dtype, model)
+        return cls(model, dtype)
 
     def encode(self, position: jax.Array) -> jax.Array:
         return position.ravel().astype(np.int32)
@@ -60,7 +85,10 @@ class Flattened(Form):
         return self.model.cost
 
     def __call__(self, position: jax.Array) -> jax.Array:
-        return -self.model.beta * self.model.total_energy(position)
+        return -self.model.beta * self.model.flat_energy(position)
+
+    def energy_under(self, model: Any, code: jax.Array) -> jax.Array:
+        return model.flat_energy(code)
 
     def sweep(self, key: jax.Array, code: jax.Array, rule: str, backwards: bool) -> jax.Array:
         model, graph = self.model, self.model.graph
@@ -72,7 +100,7 @@ class Flattened(Form):
 
         def turn(number: Any, spins: jax.Array) -> jax.Array:
             def total(function: Callable[[jax.Array], jax.Array]) -> jax.Array:
-                terms = [w * function(shift(spins, graph.shape, *way)) for w, *way in bonds]
+                terms = [w * function(shift(spins, graph.shape, a, step)) for w, a, step in bonds]
                 return functools.reduce(operator.add, terms)
 
             # All colours share the key, as each site keeps its random number in just one of them.

@@ -7,20 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import Frozen, PyTree, is_traced, static
+from jmcmc.core.pytree import Frozen, PyTree, is_traced
 
 # Sums over sites and edges are counted in 32 bits.
 MOST_EDGES = 2**31 - 1
 
 
 class Graph(Frozen):
-    """Sites, and the edges between them. Make one with `lattice` or `graph`.
+    """Sites, and the edges between them. Make one with `lattice` or `graph`."""
 
-    Attributes:
-        shape: that of the spins.
-    """
-
-    shape: tuple[int, ...] = static()
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the spins."""
+        raise NotImplementedError
 
     @property
     def sites(self) -> int:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import random
-from jmcmc.spins import packed
+from jmcmc.spins import forms, packed
 from jmcmc.spins.chromatic import Chromatic
 from jmcmc.spins.model import SpinModel, Total, flip_chance
 
@@ -55,14 +55,9 @@ class Ising(SpinModel):
     def field_gain(self, field: jax.Array, spins: jax.Array) -> jax.Array:
         return field * spins
 
-    def total_energy(self, spins: jax.Array) -> jax.Array:
-        if view := packed.view(self, spins):
-            return view.model.energy(view.words)
-        return super().total_energy(spins)
-
     def order(self, spins: jax.Array) -> jax.Array:
-        view = packed.view(self, spins)
-        total = view.model.total_spin(view.words) if view else spins.astype(np.int32).sum()
+        form, code = forms.behind(spins)
+        total = form.total_spin(code) if form else spins.astype(np.int32).sum()
         return total.astype(self.beta.dtype) / self.graph.sites
 
     def reflect(self, key: jax.Array, spins: jax.Array) -> jax.Array:

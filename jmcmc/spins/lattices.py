@@ -17,12 +17,17 @@ from jmcmc.spins.graphs import MOST_EDGES, Graph, on_device
 class Lattice(Graph):
     """Its edges run along axis 0, then axis 1, and so on: from each site to the next."""
 
+    sides: tuple[int, ...] = static()
     periodic: tuple[bool, ...] = static()
     colour_count: int = static(repr=False)
     given_colouring: Any = None
 
     def __repr__(self) -> str:
         return f"lattice({self.shape}, periodic={self.periodic})"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.sides
 
     def _bond_shapes(self) -> list[tuple[int, ...]]:
         return [

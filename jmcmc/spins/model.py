@@ -12,7 +12,7 @@ from jmcmc.core.model import Model
 from jmcmc.core.pytree import PyTree, as_array, is_traced
 from jmcmc.core.support import Discrete
 from jmcmc.core.target import as_float
-from jmcmc.spins import networks
+from jmcmc.spins import forms, networks
 from jmcmc.spins.graphs import Graph, on_device
 
 # Under the Metropolis rule a site takes its turn this often. If it always did, a sweep at
@@ -117,7 +117,12 @@ class SpinModel(Model):
         return jnp.where(self.support.holds_clamps(spins), weight, -np.inf)
 
     def total_energy(self, spins: jax.Array) -> jax.Array:
-        spins = spins.ravel()
+        form, code = forms.behind(spins)
+        if form and (known := form.energy_under(self, code)) is not None:
+            return known
+        return self.flat_energy(spins.ravel())
+
+    def flat_energy(self, spins: jax.Array) -> jax.Array:
         energy = -self.field_gain(self.flat_field(), spins).sum()
         groups = zip(self.graph.ends(spins), self.graph.grouped(self.coupling), strict=True)
         for ends, coupling in groups:

@@ -5,16 +5,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jmcmc.core.pytree import as_array
+from jmcmc.core.pytree import as_array, namespace
 from jmcmc.samplers import settings
 from jmcmc.spins import colouring as colourings
 from jmcmc.spins.graphs import Graph, look_up, on_device, whole_numbers
 
 # One more row costs about as much as updating this many more sites.
-_CPU_ROW_OVERHEAD, _ACCELERATOR_ROW_OVERHEAD = 16, 1024
+_CPU_ROW_OVERHEAD, _ACCELERATOR_ROW_OVERHEAD = 8, 1024
 _VECTOR = 16
 # How much padding is better than a longer program: so many neighbours, and a share of them all.
-_FREE_PADDING, _PADDING_SHARE = 4096, 0.1
+_FREE_PADDING, _PADDING_SHARE = 2048, 0.06
+_MOST_CLASSES = 8
 
 
 class Batches(NamedTuple):
@@ -44,12 +45,16 @@ class Network(Graph):
         return f"graph({self.sites} sites, {self.edge_count} edges)"
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self.slots.shape[-1:]
+
+    @property
     def edge_count(self) -> int:
         return self.pairs.shape[-1]
 
     @property
     def edges(self) -> Any:
-        return self.pairs.T
+        return namespace(self.pairs).asarray(self.pairs).T
 
     @property
     def colouring(self) -> Any:
@@ -97,7 +102,7 @@ def graph(edges: Any, sites: int | None = None, *, colouring: Any = None) -> Net
     else:
         colours = colourings.checked(colouring, (sites,), pairs)
     arrays = pairs.T.astype(np.int32), weights, colours, *_schedule(pairs, colours)
-    return Network((sites,), *on_device(arrays))
+    return Network(*on_device(arrays))
 
 
 def _from_matrix(matrix: Any) -> tuple[np.ndarray, np.ndarray | None]:
@@ -168,8 +173,11 @@ def _degree_classes(degrees: np.ndarray) -> np.ndarray:
     """Sites are padded to the largest degree in their class. Split where that wastes most."""
     values, counts = np.unique(degrees, return_counts=True)
     tops, affordable = [values[-1]], _FREE_PADDING + _PADDING_SHARE * degrees.sum()
-    while (padding := np.array(tops)[np.searchsorted(tops, values)] - values) @ counts > affordable:
-        below = np.cumsum(counts)
+    below = np.cumsum(counts)
+    while len(tops) < _MOST_CLASSES:
+        padding = np.array(tops)[np.searchsorted(tops, values)] - values
+        if padding @ counts <= affordable:
+            break
         earlier = np.maximum.accumulate(np.where(padding == 0, below, 0))
         tops = sorted([*tops, values[np.argmax(padding * (below - earlier))]])
     return np.searchsorted(tops, degrees)

@@ -1,18 +1,17 @@
 """The Ising model on a lattice, with up to 32 spins to a word, for couplings of one size."""
 
-import contextvars
 import functools
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import random
-from jmcmc.core.pytree import PyTree, is_traced, static
+from jmcmc.core.pytree import is_traced, static
 from jmcmc.spins import coins
 from jmcmc.spins.forms import Form, Unchecked
 from jmcmc.spins.lattices import Lattice
@@ -60,6 +59,7 @@ class Packed(Form):
     present: tuple[Words, ...] | None
     movable: Words | None
     layout: Layout = static()
+    dtype: Any = static()
 
     def encode(self, position: jax.Array) -> Words:
         return self.layout.pack(position < 0)
@@ -67,13 +67,9 @@ class Packed(Form):
     def decode(self, code: Words) -> jax.Array:
         return jnp.where(self.layout.unpack(code), -1, 1).astype(self.dtype)
 
-    def observe(self, keep: Callable[[PyTree], PyTree], code: Words) -> PyTree:
-        spins = self.decode(code)
-        token = _OBSERVED.set((spins, code))
-        try:
-            return keep(spins)
-        finally:
-            _OBSERVED.reset(token)
+    def energy_under(self, model: Any, code: Words) -> jax.Array | None:
+        packing = model.packing()
+        return packing and packing.apply(model, self.dtype).energy(code)
 
     @property
     def support(self) -> tuple[Unchecked, Unchecked]:
@@ -99,8 +95,8 @@ class Packed(Form):
         energy = -self.strength * functools.reduce(operator.add, sums).sum()
         return energy if self.field is None else energy - self.field * self.total_spin(words)
 
-    def total_spin(self, words: Words) -> jax.Array:
-        return self.sites - 2 * (_count(words[0]) + _count(words[1])).sum()
+    def total_spin(self, code: Words) -> jax.Array:
+        return self.sites - 2 * (_count(code[0]) + _count(code[1])).sum()
 
     def share_changed(self, before: Words, after: Words) -> jax.Array:
         return (_count(before[0] ^ after[0]) + _count(before[1] ^ after[1])).sum() / self.sites
@@ -176,7 +172,6 @@ def _pack_model(model: Any, packing: Packing, dtype: Any) -> Packed:
         return tuple(layout.pack(jnp.broadcast_to(wanted(x), model.graph.sites)) for x in forward)
 
     return Packed(
-        dtype,
         model.beta,
         abs(coupling).max() if packing.mixed_signs else coupling,
         model.field if packing.has_field else None,
@@ -184,20 +179,5 @@ def _pack_model(model: Any, packing: Packing, dtype: Any) -> Packed:
         marks(lambda bond: bond != 0) if packing.missing_bonds else None,
         None if model.clamped is None else layout.pack(model.clamped == model.free),
         layout,
+        dtype,
     )
-
-
-class View(NamedTuple):
-    model: Packed
-    words: Words
-
-
-# While `keep` is traced: the spins that it was given, and the words that they were unpacked from.
-_OBSERVED: contextvars.ContextVar[tuple[Any, Any]] = contextvars.ContextVar("observed")
-
-
-def view(model: SpinModel, spins: jax.Array) -> View | None:
-    """The words behind `spins`, if any. What reads only those leaves the unpacking as dead code."""
-    unpacked, words = _OBSERVED.get((None, None))
-    packing = Packing.of(model) if spins is unpacked else None
-    return packing and View(packing.apply(model, spins.dtype), words)

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import random
-from jmcmc.core.pytree import PyTree
+from jmcmc.core.pytree import PyTree, static
 from jmcmc.spins.forms import Form, Unchecked
 from jmcmc.spins.graphs import look_up
 
@@ -34,30 +34,16 @@ class Rows(NamedTuple):
 class Slotted(Form):
     model: Any
     groups: tuple[Rows, ...]
+    dtype: Any = static()
 
-    @staticmethod
-    @functools.partial(jax.jit, static_argnames="dtype")
-    def of(model: Any, dtype: Any) -> "Slotted":
-        graph, groups, first = model.graph, [], 0
-        couplings = jnp.pad(jnp.broadcast_to(model.coupling, (graph.edge_count,)), (0, 1))
-
-        def by_row(values: jax.Array, sites: jax.Array) -> jax.Array:
-            if values.shape[-1:] != graph.shape:
-                return jnp.broadcast_to(values, (len(sites), *values.shape))
-            return jnp.moveaxis(look_up(values, sites), -2, 0)
-
-        for sites, neighbours, edges in graph.batches:
-            slots = first + jnp.arange(sites.size, dtype=np.int32).reshape(sites.shape)
-            occupied = look_up(graph.slots, sites) == slots
-            per_site = jax.tree.map(functools.partial(by_row, sites=sites), model.per_site())
-            groups.append(Rows(slots[:, 0], occupied, neighbours, couplings[edges], per_site))
-            first += sites.size
-        return Slotted(dtype, model, tuple(groups))
+    @classmethod
+    def of(cls, model: Any, dtype: Any) -> Self:
+        return cls(model, _arranged(model), dtype)
 
     def encode(self, position: jax.Array) -> Code:
         order = jnp.concatenate([batches.sites.ravel() for batches in self.model.graph.batches])
         position = position.astype(np.int32)
-        return Code(look_up(position, order), self.model.total_energy(position))
+        return Code(look_up(position, order), self.model.flat_energy(position))
 
     def decode(self, code: Code) -> jax.Array:
         return look_up(code.spins, self.model.graph.slots).astype(self.dtype)
@@ -72,6 +58,9 @@ class Slotted(Form):
 
     def __call__(self, position: Code) -> jax.Array:
         return -self.model.beta * position.energy
+
+    def energy_under(self, model: Any, code: Code) -> jax.Array | None:
+        return code.energy if model is self.model else None
 
     def sweep(self, key: jax.Array, code: Code, rule: str, backwards: bool) -> Code:
         model = self.model
@@ -95,3 +84,22 @@ class Slotted(Form):
         for rows in self.groups[::-1] if backwards else self.groups:
             code, _ = jax.lax.scan(turn, code, rows, reverse=backwards)
         return code
+
+
+@jax.jit
+def _arranged(model: Any) -> tuple[Rows, ...]:
+    graph, groups, first = model.graph, [], 0
+    couplings = jnp.pad(jnp.broadcast_to(model.coupling, (graph.edge_count,)), (0, 1))
+
+    def by_row(values: jax.Array, sites: jax.Array) -> jax.Array:
+        if values.shape[-1:] != graph.shape:
+            return jnp.broadcast_to(values, (len(sites), *values.shape))
+        return jnp.moveaxis(look_up(values, sites), -2, 0)
+
+    for sites, neighbours, edges in graph.batches:
+        slots = first + jnp.arange(sites.size, dtype=np.int32).reshape(sites.shape)
+        occupied = look_up(graph.slots, sites) == slots
+        per_site = jax.tree.map(functools.partial(by_row, sites=sites), model.per_site())
+        groups.append(Rows(slots[:, 0], occupied, neighbours, couplings[edges], per_site))
+        first += sites.size
+    return tuple(groups)

@@ -33,8 +33,8 @@ def test_the_default_run_finds_onsager_s_energy_and_compiles_once():
     programs, colder = draw._piece._cache_size(), Ising(SQUARE, 0.21, coupling=2)
     result = jm.sample(KEY, colder, result, keep=colder.energy)
     assert draw._piece._cache_size() == programs
-    # The lattice is five correlation lengths wide, which lowers the energy by about 0.001.
-    assert abs(result.mean / 2 + 1.226055 * SQUARE.sites) < 4 * result.mcse / 2 + 4
+    # Kaufman's (1949) solution for this torus. The infinite lattice has -1.226055.
+    assert_within_error(result, 2 * -1.226637 * SQUARE.sites)
 
 
 def test_the_ordered_phase_has_yang_s_magnetisation():
@@ -52,17 +52,17 @@ def test_energy_and_magnetisation_read_only_the_words():
     signs = np.random.default_rng(0).choice([-1, 1], SQUARE.edge_count)
     model = Ising(SQUARE, 0.4, signs, field=0.25)
 
-    def largest_array(keep):
+    def compiled_keep(keep):
         setup = prepare(KEY, model, model.random, None, None, 1, 0, "scan")
         coded, keep, _ = coding.encode(setup, keep)
         words = jax.tree.map(lambda x: x[0], coded.start.positions)
         compiled = jax.jit(lambda f, x: f(x)).lower(stage(keep, words), words).compile()
         return compiled.as_text(), compiled(stage(keep, words), words), setup.start.positions[0]
 
-    text, values, spins = largest_array(lambda s: (model.energy(s), model.magnetisation(s)))
+    text, values, spins = compiled_keep(lambda s: (model.energy(s), model.magnetisation(s)))
     assert "[64,64]" not in text and "[4096]" not in text
     assert values == (energies(model, np.reshape(spins, (1, -1)))[0], spins.mean())
-    text, value, spins = largest_array(lambda s: model.energy(-s))
+    text, value, spins = compiled_keep(lambda s: model.energy(-s))
     assert "[4096]" in text and value == energies(model, -np.reshape(spins, (1, -1)))[0]
 
 
@@ -113,6 +113,19 @@ def test_gradients_in_beta_couplings_and_fields():
     error = slopes.std(0, ddof=1) / 24**0.5
     assert error.max() < 0.02
     assert (abs(slopes.mean(0) - jax.jit(jax.grad(exact))(parameters)) < 4.5 * error).all()
+
+
+@pytest.mark.parametrize("where", [lattice(5), graph([(0, 1), (1, 2), (2, 0), (2, 3), (3, 4)])])
+def test_keep_may_measure_the_sampled_model_or_another(where):
+    model, other = Ising(where, 0.5, field=0.3), Ising(where, 0.5, -2)
+
+    def keep(spins):
+        return spins, model.energy(spins), other.energy(spins)
+
+    spins, *found = jm.sample(KEY, model, model.random, keep=keep, warmup=0).draws
+    for each, energy in zip((model, other), found, strict=True):
+        expected = energies(each, np.reshape(spins, (-1, 5)))
+        np.testing.assert_allclose(energy.ravel(), expected, atol=1e-5)
 
 
 def test_tempering_visits_both_ground_states():
