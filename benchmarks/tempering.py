@@ -23,7 +23,7 @@ import jmcmc as jm
 from benchmarks.tables import number, table
 from examples.several_modes import mixture
 
-CHAINS, SCANS = 32, 4000
+CHAINS, SCANS = 32, 3000
 
 
 class Problem(NamedTuple):
@@ -51,9 +51,8 @@ PROBLEMS = {
 Runs = Iterator[tuple[str, Callable[[Any], Any]]]
 
 
-def ours(problem: Problem, **options: Any) -> Callable[[Any], Any]:
-    sizes = {name: options.pop(name) for name in ("chains", "draws") if name in options}
-    sampler, logdensity = jm.Tempered(jm.Metropolis(), **options), mixture(*problem)
+def ours(problem: Problem, **sizes: int) -> Callable[[Any], Any]:
+    sampler, logdensity = jm.Tempered(jm.Metropolis()), mixture(*problem)
     return lambda key: jm.sample(key, logdensity, problem.centres[-1], sampler, **sizes).draws
 
 
@@ -83,7 +82,7 @@ def theirs(problem: Problem) -> Runs:
         )
         return draws.swapaxes(0, 1)
 
-    grid = [("walk", 4), ("walk", 8), ("HMC", 5)], (0.03, 0.003), (1, 2)
+    grid = [("walk", 4), ("walk", 8), ("HMC", 5)], (0.1, 0.03, 0.003), (1, 2, 4, 8)
     for (kind, rungs), hottest, width in itertools.product(*grid):
         settings = np.geomspace(1, hottest, rungs), width * problem.sds.min(), kind
         name = f"{kind}, {rungs} rungs to {hottest}, step x{width}"
@@ -109,11 +108,11 @@ def compare(name: str) -> Iterator[dict[str, str]]:
             compiled.add(program)
             jax.block_until_ready(run(jax.random.key(0)))
         tried.append((speed(problem, run, range(1)), settings, run))
-    _, settings, run = max(tried, key=lambda trial: trial[0])
-    rival = speed(problem, run, range(1, 4))
+    finalists = sorted(tried, key=lambda trial: trial[0])[-3:]
+    rival, settings = max((speed(problem, run, range(1, 4)), label) for _, label, run in finalists)
     yield {"Target": name, "Sampler": f"TFP: {settings}", "Per second": number(rival), "Ratio": "1"}
-    matched = {"chains": CHAINS, "draws": SCANS, "scans": 2}
-    for label, options in (("defaults", {}), ("32 chains, scans=2", matched)):
+    matched = {"chains": CHAINS, "draws": SCANS}
+    for label, options in (("as many chains and draws", matched), ("4 chains of 1,000", {})):
         run = ours(problem, **options)
         run(jax.random.key(0))
         own = speed(problem, run, range(1, 4))

@@ -94,8 +94,8 @@ class FittedMetropolis(metropolis.Metropolis):
         # A fit that is too narrow is often accepted, and only walking can widen it.
         most = jnp.where(window.end < 1, window.end / 2, _MOST_LEAPS)
         share = jnp.clip(leaping / (leaping + walking), _FEWEST_LEAPS, most)
-        share = jnp.where(window.end < 0.25, 0, share).astype(np.float32)
-        new = new.replace(leaps=self.leaps.learn(history.sighting, window, effective), share=share)
+        leaps = self.leaps.learn(history.sighting, window, effective)
+        new = new.replace(leaps=leaps, share=jnp.where(leaps.ready, share, 0).astype(np.float32))
         zeros = jnp.zeros_like(notes.tried)
         return new, Notes(walk, notes.sighting, zeros, zeros)
 

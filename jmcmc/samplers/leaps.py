@@ -19,6 +19,8 @@ from jmcmc.samplers.unconstrained import at, here
 _ARCHIVED = 1024
 # What a draw is still worth after another window has passed.
 _FADING = 0.85
+# Before this much of warm-up, chains are still on their way in.
+_FIRST_FIT = 0.25
 
 
 class Sighting(NamedTuple):
@@ -34,11 +36,13 @@ class Leaps(Frozen):
     Attributes:
         mixture: over the coordinates of `chart`.
         chart: which entries are taken in the user's units.
+        ready: whether there has been a fit. Until then nothing leaps.
         archive: in warm-up, past draws, and how many independent draws each is worth.
     """
 
     mixture: mixtures.Mixture
     chart: Any
+    ready: Any
     archive: tuple[Sighting, Any] | None
 
     @classmethod
@@ -50,10 +54,11 @@ class Leaps(Frozen):
             return None
         points, zeros = np.zeros((_ARCHIVED, dimension), dtype), np.zeros(_ARCHIVED, dtype)
         archive = Sighting(charts.Views(points, points, points), zeros), zeros
-        return cls(mixtures.Mixture.standard(dimension, dtype), np.zeros(dimension, bool), archive)
+        mixture = mixtures.Mixture.standard(dimension, dtype)
+        return cls(mixture, np.zeros(dimension, bool), np.zeros((), bool), archive)
 
     def move(
-        self, key: jax.Array, target: Target, state: State, leaping: Any = True, jump: Any = 0
+        self, key: jax.Array, target: Target, state: State, leaping: Any, jump: Any = 0
     ) -> State:
         """A leap, or else the symmetric `jump`, for one evaluation of the log-density."""
 
@@ -75,7 +80,12 @@ class Leaps(Frozen):
 
     def learn(self, history: Sighting, window: Window, effective: jax.Array) -> Self:
         """From a window's history, with axes (chain, row), worth `effective` independent draws."""
-        draws, worth = archive = self._archived(history, window, effective)
+        new = self.replace(archive=self._archived(history, window, effective))
+        return jax.lax.cond(window.end >= _FIRST_FIT, Leaps._refitted, lambda same: same, new)
+
+    def _refitted(self) -> Self:
+        assert self.archive is not None
+        draws, worth = self.archive
         dimension = len(self.chart)
         heights = jnp.where(worth > 0, draws.logdensity, -np.inf)
         heights -= heights.max()
@@ -86,7 +96,7 @@ class Leaps(Frozen):
         mixture = mixtures.fit(points, heights - log_jacobians, worth)
         usable = jnp.isfinite(mixture.inverses).all() & (worth.sum() > dimension)
         mixture, chart = select(usable, (mixture, chart), (self.mixture, self.chart))
-        return type(self)(mixture, chart, archive)
+        return type(self)(mixture, chart, self.ready | usable, self.archive)
 
     def _archived(self, history: Sighting, window: Window, effective: Any) -> tuple[Sighting, Any]:
         """The archive, with the window's latest draws in place of its oldest."""

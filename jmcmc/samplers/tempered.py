@@ -14,6 +14,7 @@ from jmcmc.core import random
 from jmcmc.core.pytree import PyTree, namespace, select, static, take
 from jmcmc.core.sampler import Sampler, Verdict, Window, blank_info, check_sampler, moves
 from jmcmc.core.state import Info, State
+from jmcmc.core.support import Real
 from jmcmc.core.target import Target, float_dtype
 from jmcmc.samplers import settings
 from jmcmc.samplers.leaps import Leaps, Sighting, sighting
@@ -69,7 +70,7 @@ class Tempered(Sampler):
     # Whether `sampler` holds a row of settings for each rung that it moves.
     stacked: bool = static(repr=False)
     placing: bool = static(repr=False)
-    # The fewest that the draws should see.
+    # The fewest round trips that the draws should see, as a share of warm-up's.
     trips_a_step: ClassVar[float] = 0.25
 
     def __init__(
@@ -154,14 +155,18 @@ class Tempered(Sampler):
     def _advance(
         self, key: jax.Array, target: Target, state: State, notes: Any, window: Window | None
     ) -> tuple[State, Any]:
+        free = [s.is_discrete or isinstance(s, Real) for s, _ in target.leaves(state.position)]
+        has_base = self.reference is not None or not all(free)
+
         def move(sampler: Sampler, rung: Target, inner: State, key: jax.Array, row: Any) -> Any:
             if window is None:
                 inner = sampler.step(key, rung, inner)
             else:
                 inner, row = sampler.explore(key, rung, inner, row, window)
-            # Evaluated again: dividing the rung's own log-density by a tiny beta would lose it.
-            position = inner.position
-            return (position, target(position), self._base(target, position)), inner.info, row
+            position, beta = inner.position, rung.logdensity.beta
+            # Beside a base, a tiny beta's share of the rung's log-density is lost in rounding.
+            logdensity = target(position) if has_base else inner.logdensity / beta
+            return (position, logdensity, self._base(target, position)), inner.info, row
 
         def scan(number: jax.Array, walk: tuple[State, Any]) -> tuple[State, Any]:
             (state, notes), warm = walk, self._warm_rungs()
@@ -191,9 +196,12 @@ class Tempered(Sampler):
         if self.leaps is None:
             return replicas, jnp.zeros((), np.float32)
         point = target.locate(take(replicas.positions, 0), replicas.target[0])
-        cold = self.leaps.move(key, target, at(State(None, None, None, Info.of(False, 0)), point))
+        cold, ready = at(State(None, None, None, Info.of(False, 0)), point), self.leaps.ready
+        cold = self.leaps.move(key, target, cold, ready)
         base = self._base(target, cold.position)
-        return replicas.with_row(0, cold.position, cold.logdensity, base), cold.info.acceptance
+        return replicas.with_row(
+            0, cold.position, cold.logdensity, base
+        ), ready * cold.info.acceptance
 
     def measure(self, replicas: Replicas, record: Record | None) -> dict[str, jax.Array]:
         """What each chain averages over its scans. `record` is its account so far, if any."""
@@ -338,9 +346,10 @@ class Tempered(Sampler):
         if not self.paced:
             return new
         trips, most = (record.round_trips / record.scans).mean(), self.most_scans or 1
-        # Warm-up is for finding modes, so it has a round trip a step. Draws need only be fresh.
-        scans = jnp.maximum(self.trips_a_step / trips, 1 / (2 * trips + means["leaps"]))
-        scans = jnp.ceil(jnp.minimum(jnp.where(window.end < 1, 1 / trips, scans), most))
+        # Warm-up is for finding modes, so it has a round trip a step, which many chains may share.
+        searching = max(min(4 / len(record.scans), 1), 0.25) / trips
+        drawing = jnp.maximum(self.trips_a_step * searching, 1 / (2 * trips + means["leaps"]))
+        scans = jnp.ceil(jnp.minimum(jnp.where(window.end < 1, searching, drawing), most))
         return new.replace(scans=jnp.where(window.end < 0.3, self.scans, scans.astype(np.uint32)))
 
     def end_tuning(self) -> Self:
