@@ -24,9 +24,9 @@ class Ising(SpinModel):
         field: one number, or one for each site.
         clamped: sites that never change: a dict from site to spin, or an array that is 0 elsewhere.
 
-    >>> model = Ising(jm.spins.lattice((4, 4)), beta=0.4)
-    >>> float(model.energy(jnp.ones((4, 4))))
-    -32.0
+    >>> triangle = Ising([(0, 1), (1, 2), (2, 0)], beta=0.4)
+    >>> float(triangle.energy([1, 1, -1]))
+    1.0
     """
 
     free: ClassVar[int] = 0
