@@ -107,6 +107,19 @@ def test_a_tuned_kernel_is_pure_and_a_pytree():
     assert states.position["b"].shape == (4, 2)
 
 
+def test_heavy_tails_do_not_carry_warm_up_away():
+    for seed in range(8):
+        result = doubtful(key(seed), stats.cauchy.logpdf, 0.0, draws=8000)
+        assert_mean(abs(result.draws) < 1, 0.5, 0.1)
+
+
+def test_an_empty_leaf_is_carried_along():
+    init = {"x": 0.0, "empty": np.zeros(0), "nothing": None}
+    result = jm.sample(key(), lambda p: stats.norm.logpdf(p["x"], 2), init)
+    assert result.draws["empty"].shape == (4, 1000, 0)
+    assert_moments(result.draws["x"], 2, 1)
+
+
 def wall(x):
     return jnp.where((x > 1).all(), -(x**2).sum() / 2, -np.inf)
 

@@ -5,6 +5,7 @@ The covariance S that minimises the Fisher divergence to the target solves S Cov
 points, mixed or not, which is why warm-up can be short.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -63,7 +64,7 @@ def learn(
     else:
         new, white = Diagonal(scale), x
     usable = (spread > 0).any() & jnp.isfinite(white).all() & jnp.isfinite(new.sd()).all()
-    found = Estimate(new, white, (spread / new.sd()).max(), usable)
+    found = Estimate(new, white, _widest(spread / new.sd(), count), usable)
     return select(usable, found, Estimate(metric, jnp.zeros_like(x), jnp.ones_like(count), usable))
 
 
@@ -73,8 +74,13 @@ def measure(
     """As `learn`, for a metric that the user has given: it stays, and is only measured against."""
     x, count = deviations(draws, window, window.start >= _CHAINS_HAVE_MET)
     white = jnp.linalg.solve(metric.factor, x.T).T if isinstance(metric, Dense) else x / metric.sd()
-    widest = (root_mean_square(x, count) / metric.sd()).max()
+    widest = _widest(root_mean_square(x, count) / metric.sd(), count)
     return Estimate(metric, white, jnp.where(widest > 0, widest, 1), widest > 0)
+
+
+def _widest(sds: jax.Array, count: jax.Array) -> jax.Array:
+    """The largest of many sample sds, less what their number adds to it beyond that of a few."""
+    return sds.max() / jnp.maximum(0.9 + jnp.sqrt(math.log(len(sds)) / count), 1)
 
 
 def _scales(spread: jax.Array, sway: jax.Array, slope: jax.Array, stride: jax.Array) -> jax.Array:

@@ -22,19 +22,22 @@ _ROUND_ENOUGH = 1.15
 def width(white: jax.Array, widest: jax.Array, window: Window) -> jax.Array:
     """The largest sd of a window's centred white draws, given that of any one coordinate.
 
-    The widest direction is found in the first half of the window and measured in the second. On
-    the same draws, noise alone would make it 1 + sqrt(d / n) wide.
+    The widest direction is found in half of the chains and measured in the rest. On the same
+    draws, noise alone would make it 1 + sqrt(d / n) wide. A lone chain is split in time.
     """
-    chains = len(white) // len(window.filled)
-    late = jnp.tile(2 * jnp.arange(len(window.filled)) >= window.filled.sum(), chains)
+    rows = len(window.filled)
+    chains = len(white) // rows
+    if chains > 1:
+        held_out = jnp.repeat(jnp.arange(chains) % 2 == 1, rows) & jnp.tile(window.filled, chains)
+    else:
+        held_out = window.filled & (2 * jnp.arange(rows) >= window.filled.sum())
 
     def sharpen(_: jax.Array, direction: jax.Array) -> jax.Array:
-        image = matmul(jnp.where(late, 0, matmul(white, direction)), white)
+        image = matmul(jnp.where(held_out, 0, matmul(white, direction)), white)
         return image / (jnp.linalg.norm(image) + jnp.finfo(white.dtype).tiny)
 
     direction = jax.lax.fori_loop(0, _POWER_ITERATIONS, sharpen, white[0])
-    measured = jnp.maximum(window.filled.sum() // 2, 1) * chains
-    variance = (jnp.where(late, matmul(white, direction), 0) ** 2).sum() / measured
+    variance = jnp.nan_to_num(matmul(white, direction).var(where=held_out))
     return jnp.maximum(jnp.sqrt(variance), widest)
 
 

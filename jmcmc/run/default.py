@@ -48,6 +48,7 @@ def default_sampler(target: Target, position: PyTree) -> Sampler:
         return target.logdensity.sampler()
     slopes = _slopes(target.logdensity.program)
     kinds: dict[str, list[str]] = {}
+    empty: list[str] = []
     rough_dimension = 0
     most = _MOST_ENUMERATED_BY_CALLS if boxes_in(target) else _MOST_ENUMERATED
     pairs: list[Any] = target.leaves(position)
@@ -59,7 +60,8 @@ def default_sampler(target: Target, position: PyTree) -> Sampler:
             kind = "smooth"
         else:
             kind, rough_dimension = "rough", rough_dimension + leaf.size
-        kinds.setdefault(kind, []).append(name)
+        (kinds.setdefault(kind, []) if leaf.size else empty).append(name)
+    next(iter(kinds.values())).extend(empty)
 
     def sampler_for(kind: str) -> Sampler:
         if kind == "rough":
@@ -77,7 +79,7 @@ def default_sampler(target: Target, position: PyTree) -> Sampler:
 
 @functools.lru_cache(maxsize=256)
 def _slopes(program: Program) -> tuple[bool, ...] | None:
-    """For each leaf, whether the density's gradient can be other than zero. `None` if it has none."""
+    """For each leaf, whether the gradient can be other than zero. `None` if there is none."""
     inputs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in program.closed.in_avals]
     data, leaves = inputs[: -program.inputs.num_leaves], inputs[-program.inputs.num_leaves :]
     if not any(map(is_float, leaves)):

@@ -58,6 +58,7 @@ class Notes(NamedTuple):
     tuner: StepTuner
     rough: jax.Array
     seen: jax.Array
+    peak: jax.Array
 
 
 class Hamiltonian(Unconstrained):
@@ -169,7 +170,8 @@ class Hamiltonian(Unconstrained):
         if not self.tuning:
             return None
         coordinates, zero = here(state).coordinates, jnp.zeros((), np.float32)
-        return Notes(coordinates, state.cache[2], StepTuner.fresh(coordinates.dtype), zero, zero)
+        tuner = StepTuner.fresh(coordinates.dtype)
+        return Notes(coordinates, state.cache[2], tuner, zero, zero, _height(state))
 
     def explore(
         self, key: jax.Array, target: Target, state: State, notes: Any, window: Window
@@ -177,13 +179,16 @@ class Hamiltonian(Unconstrained):
         if not self.tuning:
             return self.step(key, target, state), notes
         heat = heat_of(window, len(notes.gradient))
+        # Heated, a heavy tail is improper. So a chain far below its best is left to cool.
+        peak = jnp.maximum(notes.peak, _height(state))
+        heat = jnp.where(peak - _height(state) < heat * len(notes.gradient) / 2 + 2, heat, 1)
         state, acceptance, rough = self.move(key, target, state, notes.tuner.multiple, heat)
         tuner = notes.tuner
         if "step_size" in self.tuning:
             tuner = tuner.update(acceptance, self.goal)
         settled = window.start >= UNSETTLED
         rough, seen = notes.rough + (settled & rough), notes.seen + settled
-        return state, Notes(here(state).coordinates, _usable(state.cache[2]), tuner, rough, seen)
+        return state, Notes(here(state).coordinates, _usable(state.cache[2]), tuner, rough, seen, peak)
 
     def pool(self, notes: Any, history: Any, window: Window) -> tuple[Self, Any]:
         if self.metric is None or not self.tuning:
@@ -217,6 +222,10 @@ def heat_of(window: Window, dimension: int) -> jax.Array:
     """The temperature. It scales the momentum alone, so the step size and metric still fit."""
     hot = (window.start >= _HOT_FROM) & (window.end <= _HOT_UNTIL)
     return jnp.where(hot, min(1 + 2 * _EXTRA_ENERGY / dimension, _HOTTEST), 1.0)
+
+
+def _height(state: State) -> jax.Array:
+    return state.logdensity + here(state).log_jacobian
 
 
 def arrive(state: State, point: Point, gradient: jax.Array) -> State:
