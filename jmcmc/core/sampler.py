@@ -94,7 +94,7 @@ class Sampler(Frozen):
         return None
 
     def roams(self, target: Target, position: PyTree) -> PyTree:
-        """For each leaf, whether this sampler treats its support as a continuum to move all over."""
+        """For each leaf, whether this sampler moves all over its support, as a continuum."""
         return jax.tree.map(lambda _: False, position)
 
     def effort(self, target: Target, position: PyTree) -> int:

@@ -82,7 +82,7 @@ def stage(function: Callable[..., Any], *examples: PyTree) -> Staged:
         outputs.append(structure)
         return results
 
-    with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or full_precision()):
+    with jax.default_matmul_precision(jax.default_matmul_precision.value or full_precision()):
         closed = jax.make_jaxpr(fresh)(*shapes)
     reader = _Reader()
     structure = reader.jaxpr(closed.jaxpr)

@@ -43,7 +43,8 @@ def check_starts(target: Target, positions: PyTree, states: State, valid: Any) -
     """The same for many chains, given which are valid."""
     if not is_traced(valid) and not np.all(valid):
         chain = int(np.argmin(valid))
-        check_start(target, *take(jax.device_get((positions, states)), chain), chain)
+        position, state = take(jax.device_get((positions, states)), chain)
+        check_start(target, position, state, chain)
 
 
 def _remedy(target: Target, logdensity: Any) -> str:

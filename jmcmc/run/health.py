@@ -93,7 +93,7 @@ def _faults(xp: Any, evidence: Evidence) -> Iterator[Check]:
     for fault in (*_TOLERATED, Fault.TREE_DEPTH):
         counts = tally.count(fault).astype(np.float32)
         share = counts.mean() / evidence.steps
-        details = {"count": counts.sum(), "share": share, "chain": counts.argmax()}
+        details: dict[str, Any] = {"count": counts.sum(), "share": share, "chain": counts.argmax()}
         if fault == Fault.NAN_PROPOSAL:
             details["located"] = np.False_  # For `probes.py` to decide.
         serious = share > _TOLERATED.get(fault, 1)
@@ -222,7 +222,9 @@ def _odd_chains(xp: Any, evidence: Evidence, between: Any, unmixed: Any) -> Iter
     chain, quantity = divmod(frozen.argmax(), len(furthest))
     yield _check("frozen", DOUBTFUL, frozen.any(), quantity=quantity, chain=chain)
     copies = (stats.chain_mean == stats.chain_mean[0]) & (stats.chain_sd == stats.chain_sd[0])
-    yield _check("copies", DOUBTFUL, copies.all() & (stats.sd > 0).any() & (evidence.steps >= _LONG_CHAIN))
+    yield _check(
+        "copies", DOUBTFUL, copies.all() & (stats.sd > 0).any() & (evidence.steps >= _LONG_CHAIN)
+    )
 
 
 def _noise(freedom: int, quantities: int) -> float:

@@ -26,7 +26,7 @@ _SENTENCES = {
         f"draw against support=. If small values round to a bound, {_FLOAT64}."
     ),
     "BAD_WEIGHTS": (
-        "{move} found a value whose log-density is NaN, or none that is possible, in chain {chain}. "
+        "{move} found a value whose log-density is NaN, or no possible one, in chain {chain}. "
         "Return -inf for impossible values, and narrow the support to the rest."
     ),
     "BAD_PROPOSAL_DENSITY": (
@@ -52,7 +52,7 @@ _SENTENCES = {
     ),
     "DIVERGENT": (
         "{count:,.0f} trajectories ({share:.2%}) were divergent, most in chain {chain}. Regions of "
-        "high curvature may be missed: reparameterise (non-centre a hierarchy), or ask for a higher "
+        "high curvature may be missed: reparameterise (non-centre a hierarchy), or tune for more "
         "acceptance, as in jm.HMC(acceptance=0.99)."
     ),
     "TREE_DEPTH": (
@@ -68,7 +68,7 @@ _SENTENCES = {
         "Check its draw, and declare any constraint on the block with support=."
     ),
     "restarted": (
-        "Warm-up restarted {count} stranded chain(s), chain {chain} first, from another's position: "
+        "Warm-up restarted {count} stranded chain(s), first chain {chain}, from another's place: "
         "the estimated mass around them was negligible."
     ),
     "coarse density": (
@@ -88,11 +88,11 @@ _SENTENCES = {
     "idle": "{move} accepted nothing. Make its proposals smaller, or leave its scale to warm-up.",
     "unmixed": (
         "R-hat is {rhat:.3f} for {quantity}, over the limit of {limit:.3f} ({count} such in all): "
-        "the chains do not agree, chain {chain} least. Run longer or reparameterise. If they sit in "
+        "the chains do not agree, chain {chain} least. Run longer or reparameterise. If they are in "
         "separate modes, sample with jm.Tempered."
     ),
     "few": (
-        "The effective sample size of {quantity} is {ess:.0f}, and {needed} are needed to trust the "
+        "The effective sample size of {quantity} is {ess:.0f}, and it takes {needed} to trust the "
         "estimates. Take more draws or chains, or reparameterise."
     ),
     "apart": (

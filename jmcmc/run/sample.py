@@ -193,8 +193,11 @@ def _run(
         _continuous(warm.kernel, setup.example, plan.shape, keep),
         plan.draws * plan.thin,
     )
+    draws, info, logdensity = drawn.records or (None, None, None)
     result = Result(
-        *(drawn.records or (None, None, None)),
+        draws,
+        info,
+        logdensity,
         warm.kernel,
         drawn.states,
         engine,

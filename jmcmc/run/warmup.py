@@ -85,7 +85,9 @@ def warm_up(setup: Setup, start: Start, stepwise: bool, report: Report) -> tuple
     stops = range(len(lengths) + 1) if stepwise else sorted({0, spread_at, len(lengths)})
 
     def stretch(warm: Warm, first: Any, last: Any, moved: Any) -> Warm:
-        return _windows(warm, *moved, start.key, start.steps_taken, ends, first, last, rows, setup.engine)
+        return _windows(
+            warm, *moved, start.key, start.steps_taken, ends, first, last, rows, setup.engine
+        )
 
     def spread(warm: Warm, wanted: Any) -> tuple[State, Any]:
         fresh, valid = place(kernel, warm.spread, start.steps_taken, warm.states.memory)

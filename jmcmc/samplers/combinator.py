@@ -146,7 +146,9 @@ class Combinator(Sampler):
 
     def pool(self, notes: Any, history: Any, window: Window) -> tuple[Self, Any]:
         triples = zip(self.samplers, notes, history, strict=True)
-        samplers, notes = zip(*(part.pool(*own, window) for part, *own in triples), strict=True)
+        samplers, notes = zip(
+            *(part.pool(own, past, window) for part, own, past in triples), strict=True
+        )
         return self._with(samplers), notes
 
     def end_tuning(self) -> Self:

@@ -136,7 +136,7 @@ class Coordinatewise(Sampler):
 
     def warmup_steps(self, target: Target, position: PyTree, chains: int) -> int:
         examples = self._examples(target, position)
-        return max(part.warmup_steps(*rest, chains) for part, *rest in examples)  # type: ignore[call-arg]
+        return max(part.warmup_steps(own, value, chains) for part, own, value in examples)
 
     def begin_tuning(self, target: Target, position: PyTree) -> Self:
         if not self.missing():

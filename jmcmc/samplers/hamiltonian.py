@@ -188,7 +188,9 @@ class Hamiltonian(Unconstrained):
             tuner = tuner.update(acceptance, self.goal)
         settled = window.start >= UNSETTLED
         rough, seen = notes.rough + (settled & rough), notes.seen + settled
-        return state, Notes(here(state).coordinates, _usable(state.cache[2]), tuner, rough, seen, peak)
+        return state, Notes(
+            here(state).coordinates, _usable(state.cache[2]), tuner, rough, seen, peak
+        )
 
     def pool(self, notes: Any, history: Any, window: Window) -> tuple[Self, Any]:
         if self.metric is None or not self.tuning:

@@ -132,7 +132,8 @@ class Metropolis(Unconstrained):
         )
         # Scouted units are those of one coordinate's best step, which is `_BEST_STEP` sds.
         units = jnp.exp(notes.log_units.mean(0)) / (1.5 * _BEST_STEP)
-        scouted = type(metric)(jnp.diag(units) if isinstance(metric, metrics.Dense) else units)
+        dense = isinstance(metric, metrics.Dense)
+        scouted = metrics.Dense(jnp.diag(units)) if dense else metrics.Diagonal(units)
         after_scouting = select(
             _is_scouting(window.end, dimension),
             (self.metric, self.scale),
