@@ -32,7 +32,7 @@ def log_evidence(key, degree):
         return log_prior(weights) + stats.norm.logpdf(y, design(degree) @ weights, NOISE).sum()
 
     reference = draw_prior, log_prior
-    return jm.log_normalizer(key, logdensity, draw_prior, reference=reference, draws=250)
+    return jm.log_normalizer(key, logdensity, draw_prior, jm.Metropolis(), reference=reference)
 
 
 def exact(degree):

@@ -109,7 +109,7 @@ def test_fitted_leaps_leave_a_skewed_target_invariant():
 
     support = {"a": jm.interval(0, 1), "b": jm.positive}
     kernel, _ = jm.warmup(
-        KEY, logdensity, {"a": 0.5, "b": 1.0}, jm.FittedMetropolis(), support=support
+        KEY, logdensity, {"a": 0.5, "b": 1.0}, jm.FittedMetropolis(), support=support, engine="scan"
     )
     assert kernel.sampler.share > 0.5
     jm.testing.check_invariance(KEY, kernel, exact)

@@ -24,7 +24,12 @@ def test_conjugate_regressions():
 def test_narrow_and_wide_modes():
     wide = (lambda key: 6 * jax.random.normal(key, (5,)), lambda x: norm.logpdf(x, 0, 6).sum())
     estimate = jm.log_normalizer(
-        KEY, lambda x: several_modes.logdensity(x) + 7, [5.0] * 5, jm.Metropolis(), reference=wide
+        KEY,
+        lambda x: several_modes.logdensity(x) + 7,
+        [5.0] * 5,
+        jm.Metropolis(),
+        reference=wide,
+        engine="scan",
     )
     assert_within_error(estimate, 7, 0.1)
 
