@@ -27,7 +27,7 @@ def walk(plan: Plan) -> None:
 def walk_jobs(plan: Plan) -> list[Job]:
     def arguments(model: str) -> Row:
         longer = CPU_STEPS[model]
-        limits = (20_000, 3e8) if plan.gpu else (30_000 * longer, 1e6 * longer)
+        limits = (100_000, 3e9) if plan.gpu else (30_000 * longer, 1e6 * longer)
         return {"model": model, "sizes": [_size(chains, *limits) for chains in _walk_chains(plan)]}
 
     entrants = [("sample", "jmcmc", {"engine": engine}) for engine in _engines(plan)]

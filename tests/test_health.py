@@ -135,3 +135,15 @@ def test_the_summary_shows_significant_digits():
     name, mean, sd = result.summary().splitlines()[1].split()[:3]
     assert name == "k{0}" and float(mean) == pytest.approx(3e-4, abs=2e-7)
     assert float(sd) == pytest.approx(1e-6, rel=0.1) and "HMC" in result.summary()
+
+
+@pytest.mark.gpu
+def test_very_many_chains_are_judged_on_the_gpu():
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+
+    def sample(scale):
+        sampler = jm.Metropolis(scale)
+        return doubtful(key(), lambda x: -x @ x, np.ones(4), sampler, chains=65_536, draws=20)
+
+    assert sample(0.8).ok and "never moved" in " ".join(sample(1e9).problems)

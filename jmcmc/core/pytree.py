@@ -16,7 +16,7 @@ def static(default: Any = dataclasses.MISSING, **options: Any) -> Any:
     return dataclasses.field(default=default, metadata={"static": True}, **options)
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field, static))
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 class Frozen:
     """Subclasses are frozen dataclasses and pytrees. Only their constructor validates."""
 

@@ -23,7 +23,7 @@ from jmcmc.run.tally import Tally
 # The most that one piece records: while it is copied into place, or summed up and dropped.
 _STORED_PIECE_BYTES = 1 << 30
 _STREAMED_PIECE_BYTES = 1 << 24
-_UNROLL = 16
+_UNROLL = 8
 _SMALL_COST = 5000
 _MEMORY_SHARE = 0.7
 # A draw's `Info` and log-density.

@@ -6,17 +6,20 @@ from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jmcmc import diagnostics
 from jmcmc.core.kernel import Kernel
-from jmcmc.core.pytree import Frozen, PyTree, is_float, namespace, static
+from jmcmc.core.pytree import Frozen, PyTree, is_float, is_traced, namespace, static
 from jmcmc.core.sampler import moves
 from jmcmc.core.state import Fault, State
 from jmcmc.run.tally import Tally
 from jmcmc.samplers.conditional import MISMATCH_LIMIT
 
 INVALID, DOUBTFUL, NOTABLE = "invalid", "doubtful", "notable"
+# Past this many chain means, fetching them costs more than judging them where they are.
+_MOST_ON_HOST = 2**17
 _LONG_CHAIN = 200
 _RHAT_EXCESS = 0.01
 _FALSE_ALARM = 0.01
@@ -55,7 +58,7 @@ class Evidence(NamedTuple):
     faults: Any
     restarted: Any
     continuous: np.ndarray
-    steps: int
+    steps: Any
 
 
 def assess(evidence: Evidence) -> tuple[Check, ...]:
@@ -66,13 +69,21 @@ def assess(evidence: Evidence) -> tuple[Check, ...]:
     # No check reads the other leaves, and a lattice's are too large to fetch for nothing.
     visited, states = map(continuous, evidence.visited), evidence.states.replace(position=None)
     evidence = evidence._replace(visited=list(visited), states=states)
-    arrays = evidence._replace(kernel=None, example=None)  # type: ignore[arg-type]
-    xp = namespace(arrays)
-    if xp is np:
-        arrays = jax.device_get(arrays)
-    evidence = arrays._replace(
-        kernel=evidence.kernel, example=evidence.example, steps=evidence.steps
-    )
+    evidence = evidence._replace(steps=np.float32(evidence.steps))
+    if is_traced(evidence):
+        return _checks(jnp, evidence)
+    if jax.default_backend() != "cpu" and evidence.statistics.chain_mean.size > _MOST_ON_HOST:
+        return jax.device_get(_checks_on_device(evidence))
+    arrays = jax.device_get(evidence._replace(kernel=None, example=None))  # type: ignore[arg-type]
+    return _checks(np, arrays._replace(kernel=evidence.kernel, example=evidence.example))
+
+
+@jax.jit
+def _checks_on_device(evidence: Evidence) -> tuple[Check, ...]:
+    return _checks(jnp, evidence)
+
+
+def _checks(xp: Any, evidence: Evidence) -> tuple[Check, ...]:
     with np.errstate(all="ignore"):
         return (*_faults(xp, evidence), *_precision(xp, evidence), *_mixing(xp, evidence))
 
@@ -127,7 +138,7 @@ def _precision(xp: Any, evidence: Evidence) -> Iterator[Check]:
             columns.append(np.zeros((3, leaf.size), bool))
             continue
         rows = next(visited)
-        rows, floats = rows.reshape(len(rows), leaf.size), jax.numpy.finfo(leaf.dtype)
+        rows, floats = rows.reshape(len(rows), leaf.size), jnp.finfo(leaf.dtype)
         size, span = abs(rows).max(0), rows.max(0) - rows.min(0)
         movable = support.movable(leaf.shape).ravel()
         rounding = free & movable & (span <= 4 * floats.eps * size) & (size > 0)

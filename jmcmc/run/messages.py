@@ -88,8 +88,8 @@ _SENTENCES = {
     "idle": "{move} accepted nothing. Make its proposals smaller, or leave its scale to warm-up.",
     "unmixed": (
         "R-hat is {rhat:.3f} for {quantity}, over the limit of {limit:.3f} ({count} such in all): "
-        "the chains do not agree, chain {chain} least. Run longer or reparameterise. If they are in "
-        "separate modes, sample with jm.Tempered."
+        "the chains do not agree, chain {chain} least. Run longer or reparameterise. If they are "
+        "in separate modes, sample with jm.Tempered."
     ),
     "few": (
         "The effective sample size of {quantity} is {ess:.0f}, and it takes {needed} to trust the "

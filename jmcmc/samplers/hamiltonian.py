@@ -67,8 +67,8 @@ class Hamiltonian(Unconstrained):
     step_size: Any
     metric: metrics.Metric | None
     goal: Any
-    form: str | None = static()
-    tuning: tuple[str, ...] = static(repr=False)
+    form: str | None = static(None)
+    tuning: tuple[str, ...] = static((), repr=False)
     default_goal: ClassVar[float] = 0.85
     tolerated_roughness: ClassVar[float] = 0.004
 

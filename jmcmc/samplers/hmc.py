@@ -73,8 +73,8 @@ class HMC(Hamiltonian):
         acceptance: what the step size is tuned for. Warm-up raises it where curvature varies.
     """
 
-    steps: Any
-    length: Any
+    steps: Any = None
+    length: Any = None
     tolerated_roughness: ClassVar[float] = 0.008
 
     def __init__(

@@ -42,7 +42,7 @@ class NUTS(Hamiltonian):
     The other arguments are as for `HMC`.
     """
 
-    max_depth: int = static()
+    max_depth: int = static(10)
 
     def __init__(
         self,

@@ -247,9 +247,14 @@ class Tempered(Sampler):
                 "as in jm.Tempered(jm.Gibbs({...}))."
             )
         bound = super().bind(target, position)
-        sampler = self.sampler
-        if not self.stacked:
-            sampler = sampler.bind(target.replace(embed=lambda x: x), position)
+        one = take(self.sampler, 0) if self.stacked else self.sampler
+        sampler = one.bind(target.replace(embed=lambda x: x), position)
+        if self.stacked:
+            if jax.tree.structure(sampler) != jax.tree.structure(one):
+                raise ValueError(
+                    "This Tempered was tuned for a model of another structure. Start a new run."
+                )
+            sampler = self.sampler
         rungs = self.rungs or ladders.usual_rungs(*_sizes(target, position))
         cost = rungs * sampler.effort(target, position) * max(target.cost, 1)
         most = self.most_scans or min(max(_STEP_BUDGET // cost, 1), _MOST_SCANS)

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import quantecon
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse
@@ -14,6 +13,7 @@ from scipy import sparse
 from jmcmc import MarkovChain
 from tests.markov import chains
 
+quantecon = pytest.importorskip("quantecon")
 pytestmark = pytest.mark.usefixtures("float64")
 WEATHER = [[0.9, 0.1], [0.5, 0.5]]
 RUIN = [[1, 0, 0], [0.4, 0, 0.6], [0, 0, 1]]

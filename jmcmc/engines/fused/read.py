@@ -45,7 +45,7 @@ def read(function: Callable[..., Any], args: Sequence[jax.ShapeDtypeStruct]) -> 
         module = traced.lower(lowering_platforms=("jmcmc",)).compiler_ir("stablehlo")
     except (NotImplementedError, ValueError) as error:
         primitive = re.search(r"primitive '(\w+)'", str(error))
-        raise Unsupported(primitive[1] if primitive else f"a callback ({error})") from error
+        raise Unsupported(primitive[1] if primitive else "a callback") from error
     with module.context:
         _register_passes()
         expand = "builtin.module(func.func(chlo-legalize-to-stablehlo))"
