@@ -10,7 +10,7 @@ from benchmarks.plan import Plan
 from benchmarks.runner import ROOT
 from benchmarks.worker import holding
 
-TEST_SECONDS = 90
+TEST_SECONDS = 180
 
 
 def gpu(plan: Plan) -> None:

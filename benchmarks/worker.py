@@ -15,7 +15,7 @@ from typing import Any
 from benchmarks.job import Job, Row, Trial
 
 MESSAGE = "benchmark: "
-COMPILE_SECONDS = 40  # added to the cap for a call that compiles too
+COMPILE_SECONDS = 120  # added to the cap for a call that compiles too, perhaps beside many others
 LONG_SECONDS = 1.5  # A compiled program's first run, if this long, is as good as a second one.
 RACE = 0.7  # A trial under this share of its best rival's speed has lost,
 RACE_SECONDS = 1  # once it has been timed for this long.

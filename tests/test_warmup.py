@@ -149,6 +149,6 @@ MISLEADING = {
 @pytest.mark.parametrize("name", MISLEADING)
 def test_the_default_is_right_where_the_gradient_is_no_guide(name):
     logdensity, mean, chosen = MISLEADING[name]
-    result = doubtful(key(), logdensity, [1.5, 1.5], draws=4000)
+    result = doubtful(key(), logdensity, [1.5, 1.5], draws=10_000)
     assert_mean(result.draws, mean, 0.15)
     assert chosen in result.summary()

@@ -134,9 +134,12 @@ def test_transport_cuts_the_variance_of_a_skewed_posterior():
 
 def test_transport_is_right_at_second_order_in_reverse():
     slope = jax.grad(lambda rate: gamma(rate, transport=True).value)
-    # A rate only shifts log x. So the field is exact, and all that is left is the value's error.
-    mean = gamma(ONE).value
-    np.testing.assert_allclose(jax.value_and_grad(slope)(ONE), [-mean, 2 * mean], rtol=1e-2)
+    first, second = jax.value_and_grad(slope)(ONE)
+    # A rate only shifts log x. So the field is exact to first order, and adds no error.
+    np.testing.assert_allclose(first, -gamma(ONE).value, rtol=1e-3)
+    forward = jm.derivative(jm.derivative(lambda rate: gamma(rate, transport=True)))(ONE)
+    np.testing.assert_allclose(second, forward.value, rtol=1e-3)
+    agrees(forward, 6, 0.5)
 
 
 def test_invalid_draws_raise_under_grad_and_are_nan_under_jit():

@@ -58,7 +58,7 @@ def test_twenty_modes_are_all_found_by_swaps_alone():
     centres = np.random.default_rng(0).uniform(0, 10, (20, 2))
     logdensity = mixture([0.05] * 20, centres, [0.1] * 20)
     result = jm.sample(
-        KEY, logdensity, centres[0], jm.Tempered(jm.Metropolis(), leap=False), draws=2500
+        KEY, logdensity, centres[0], jm.Tempered(jm.Metropolis(), leap=False), draws=5000
     )
     nearest = ((np.asarray(result.draws)[:, :, None] - centres) ** 2).sum(-1).argmin(-1)
     assert_mean(nearest[..., None] == np.arange(20), 0.05, within=0.03)
