@@ -39,7 +39,8 @@ def score(draws: Arrays, chains: int, mean: Arrays | None, sd: Arrays | None, ma
     centre, spread = x.mean((1, 2)), x.std((1, 2))
     squares = np.square((x - centre[:, None, None]) / spread[:, None, None])
     moments = np.array([centre, spread])
-    errors = spread * np.array([bulk**-0.5, squares.std((1, 2)) / 2 * smallest**-0.5])
+    of_squares = array_stats.ess(squares, method="mean")  # They mix more slowly than the tails.
+    errors = spread * np.array([bulk**-0.5, squares.std((1, 2)) / 2 * of_squares**-0.5])
     row: Row = {"work": smallest.min() * chains / x.shape[1]}
     if mean is None or sd is None:
         return row | {"moments": moments.tolist(), "errors": errors.tolist()}

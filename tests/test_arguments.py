@@ -118,6 +118,11 @@ def test_an_integer_start_follows_what_the_users_proposal_returns():
     assert start(lambda key, x: x + jax.random.rademacher(key, ())).dtype == np.int32
 
 
+def test_booleans_may_be_declared_as_integers():
+    kernel = jm.kernel(lambda flag: 50.0 * flag, jm.Enumerate(), jm.integer(0, 1))
+    assert kernel(key(), kernel.init(False)).position
+
+
 def test_blocks_name_fields_indices_and_paths_and_may_ask_for_the_whole_position():
     class Position(NamedTuple):
         pair: tuple

@@ -113,6 +113,11 @@ def test_mass_lost_to_rounding_at_a_bound_is_reported():
         jm.sample(key(), lambda x: stats.beta.logpdf(x, 1, 0.05), 0.5, support=jm.interval(0, 1))
 
 
+def test_a_walk_on_integers_that_floats_skip_is_reported():
+    with pytest.warns(jm.SamplingWarning, match="integers too large"):
+        jm.sample(key(), lambda k: -1.0 * abs(k - 10**8), 10**8, support=jm.integer(0))
+
+
 def test_under_a_trace_invalid_draws_are_nan_and_each_run_has_its_verdict():
     def sample(mean):
         return jm.sample(key(), lambda x: stats.norm.logpdf(x, mean), 0.0)

@@ -78,6 +78,15 @@ def test_carrying_on_keeps_the_tuning_and_recomputes_what_was_cached():
         jm.sample(key(), target(np.zeros(1)), first, chains=2)
 
 
+def test_carrying_on_never_swaps_a_new_proposal_for_an_old_one():
+    def sampler(jump):
+        return jm.Gibbs(jm.Cycle(jm.Metropolis(), jm.Metropolis(propose=lambda key, x: jump - x)))
+
+    first, _ = jm.warmup(key(), lambda x: -x @ x, np.zeros(2), sampler(1.0), engine="scan")
+    second = sampler(2.0)
+    assert second.adopt(first.sampler) is second
+
+
 def test_running_statistics_agree_with_stored_draws():
     stored, streamed = walk(draws=50_000), walk(draws=50_000, store=False, progress=True)
     assert streamed.draws is None and streamed.ok

@@ -170,6 +170,11 @@ def moves(sampler: Sampler, info: Any = None, name: str = "") -> Iterator[tuple[
         yield from moves(part, info and info.parts[label], f"{name} / {label}" if name else label)
 
 
+def holds_functions(sampler: Sampler) -> bool:
+    """Whether a sampler, as the user gave it, has functions. An earlier run's may be stale."""
+    return any(map(callable, jax.tree.leaves(sampler)))
+
+
 def check_sampler(sampler: Any) -> None:
     if not isinstance(sampler, Sampler):
         is_class = isinstance(sampler, type) and issubclass(sampler, Sampler)

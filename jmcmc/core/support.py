@@ -293,7 +293,7 @@ class Integer(Countable):
                     raise ValueError(f"{name} is {leaf.dtype}, which cannot hold {bound}.")
 
     def contains(self, x: jax.Array) -> jax.Array:
-        inside = (x == jnp.round(x)) & jnp.isfinite(x)
+        inside = (x == jnp.round(x)) & jnp.isfinite(x) if is_float(x) else jnp.ones(x.shape, bool)
         if self.low is not None:
             inside &= x >= self.low
         if self.high is not None:

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 Array = Any  # NumPy's or JAX's
+_BLOCKS_WORTH_THREADS = 6
 
 
 class Host:
@@ -83,7 +84,8 @@ class Host:
         if len(blocks) == 1:
             return function(array)
         with ThreadPoolExecutor(os.cpu_count()) as pool:  # NumPy lets go of the interpreter.
-            results = pool.map(np.errstate(all="ignore")(function), blocks)
+            apply: Any = pool.map if len(blocks) >= _BLOCKS_WORTH_THREADS else map
+            results = apply(np.errstate(all="ignore")(function), blocks)
             return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
 
 

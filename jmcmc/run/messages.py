@@ -60,8 +60,9 @@ _SENTENCES = {
         "reparameterise, or raise max_depth."
     ),
     "AT_EDGE": (
-        "{share:.2%} of steps ended within rounding of a support's boundary, so the mass beyond "
-        f"is lost. Sample that leaf on a log or logit scale, or {_FLOAT64}."
+        "{share:.2%} of steps ended within rounding of a support's boundary, or at integers too "
+        "large for floats to tell apart. Sample that leaf on a log or logit scale, centre it, or "
+        f"{_FLOAT64}."
     ),
     "mismatch": (
         "The Conditional{block} disagrees with the log-density, by {score:.0f} standard errors. "

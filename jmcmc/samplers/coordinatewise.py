@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.pytree import PyTree, namespace, static, take
-from jmcmc.core.sampler import Sampler, Window, moves
+from jmcmc.core.sampler import Sampler, Window, holds_functions, moves
 from jmcmc.core.state import Info, State
 from jmcmc.core.support import real
 from jmcmc.core.target import Target
@@ -122,7 +122,7 @@ class Coordinatewise(Sampler):
     def adopt(self, tuned: Sampler) -> Self:
         if not isinstance(tuned, Coordinatewise) or not self.missing() or not tuned.bound:
             return self
-        if tuned.describe() != self.describe():
+        if tuned.describe() != self.describe() or holds_functions(self):
             return self
         return tuned.replace(shuffle=self.shuffle)  # type: ignore[return-value]
 

@@ -14,7 +14,8 @@ from jmcmc.core import random
 from jmcmc.core.accept import accept
 from jmcmc.core.pytree import PyTree, select, static
 from jmcmc.core.sampler import Window
-from jmcmc.core.state import State
+from jmcmc.core.state import Fault, State
+from jmcmc.core.support import Integer
 from jmcmc.core.target import Target, float_dtype
 from jmcmc.samplers import settings
 from jmcmc.samplers.proposals import SymmetricProposal
@@ -72,7 +73,14 @@ class Metropolis(Unconstrained):
         current = here(state)
         jump = target.whole_where_discrete(jump, state.position)
         proposal = target.point(current.coordinates + jump, state.position)
-        return accept(key, state, at(state, proposal), proposal.log_jacobian - current.log_jacobian)
+        correction = proposal.log_jacobian - current.log_jacobian
+        state = accept(key, state, at(state, proposal), correction)
+        # Coordinates are floats, which skip whole numbers past this.
+        exact = 2.0 ** (jnp.finfo(jump.dtype).nmant + 1)
+        for support, leaf in target.leaves(state.position):
+            if isinstance(support, Integer) and support.count is None:
+                state = state.flagged(Fault.AT_EDGE.when((abs(leaf) >= exact).any()))
+        return state
 
     def bind(self, target: Target, position: PyTree) -> Self:
         bound = super().bind(target, position)

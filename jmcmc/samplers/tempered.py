@@ -12,7 +12,15 @@ import numpy as np
 from jmcmc.adaptation import ladder as ladders
 from jmcmc.core import random
 from jmcmc.core.pytree import PyTree, namespace, select, static, take
-from jmcmc.core.sampler import Sampler, Verdict, Window, blank_info, check_sampler, moves
+from jmcmc.core.sampler import (
+    Sampler,
+    Verdict,
+    Window,
+    blank_info,
+    check_sampler,
+    holds_functions,
+    moves,
+)
 from jmcmc.core.state import Info, State
 from jmcmc.core.support import Real
 from jmcmc.core.target import Target, float_dtype
@@ -300,6 +308,8 @@ class Tempered(Sampler):
         if self.leap:
             adopted = adopted.replace(leaps=tuned.leaps)
         if not self.sampler.missing() or self.sampler.adopt(tuned.sampler).missing():
+            return adopted
+        if holds_functions(self.sampler):
             return adopted
         return adopted.replace(sampler=tuned.sampler, stacked=tuned.stacked)
 
