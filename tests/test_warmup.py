@@ -65,6 +65,15 @@ def test_a_low_rank_metric_finds_loose_and_stiff_directions_in_high_dimension():
     assert result.info.steps.mean() < 30, "a diagonal metric would need hundreds"
 
 
+def test_a_large_dense_metric_is_pieced_together_from_windows_shorter_than_it():
+    size = 400
+    rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(size, size)))[0]
+    whiten = rotation / np.geomspace(0.1, 10, size)
+    result = doubtful(key(), lambda x: -(((x - 1) @ whiten) ** 2).sum() / 2, np.zeros(size))
+    assert_moments(((result.draws - 1) @ whiten)[..., ::57], 0, 1)
+    assert result.info.steps.mean() < 20, "any other metric would need hundreds"
+
+
 def test_no_matrix_and_no_history_grows_with_a_high_dimension_or_a_long_warm_up():
     size = 100_000
 

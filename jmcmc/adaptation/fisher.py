@@ -6,7 +6,7 @@ points, mixed or not, which is why warm-up can be short.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,6 @@ from jmcmc.core import random
 from jmcmc.core.pytree import select
 from jmcmc.core.sampler import Window
 
-# Past this dimension, decompositions cost more than the steps between them.
-LARGE = 256
 _UNITS_ARE_KNOWN = 0.15
 _CHAINS_HAVE_MET = 0.5
 # A low-rank direction is used only if its scale is wrong by more than this.
@@ -91,12 +89,6 @@ def _scales(spread: jax.Array, sway: jax.Array, slope: jax.Array, stride: jax.Ar
     return jnp.where((spread > 0) & (sway > 0), jnp.minimum(balanced, 1e4 * spread), beyond)
 
 
-def is_starved(metric: Metric, draws: Any) -> Any:
-    """Whether so many draws are too few to be worth a large dense metric's decompositions."""
-    large = isinstance(metric, Dense) and len(metric.factor) > LARGE
-    return large and draws <= len(metric.sd())
-
-
 def _dense(
     previous: Dense, scale: jax.Array, x: jax.Array, g: jax.Array, count: jax.Array, window: Window
 ) -> tuple[jax.Array, jax.Array]:
@@ -104,15 +96,8 @@ def _dense(
     identity = jnp.eye(len(scale), dtype=scale.dtype)
     base = previous.factor / scale[:, None], previous.inverse * scale
     base, undo = select(window.start >= _UNITS_ARE_KNOWN, base, (identity, identity))
-
-    def corrected() -> tuple[jax.Array, jax.Array]:
-        root, inverse = _balance(matmul(x, undo.T), matmul(g, base), count)
-        return matmul(base, root), matmul(inverse, undo)
-
-    starved = is_starved(previous, count)
-    if starved is False:
-        return corrected()
-    return jax.lax.cond(starved, lambda: (identity, identity), corrected)
+    root, inverse = _balance(matmul(x, undo.T), matmul(g, base), count)
+    return matmul(base, root), matmul(inverse, undo)
 
 
 def _balance(x: jax.Array, g: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:

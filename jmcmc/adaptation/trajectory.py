@@ -5,7 +5,6 @@ that carries a draw to an independent one. So the length follows the widest dire
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -50,14 +49,13 @@ def length(width: jax.Array) -> jax.Array:
     return math.pi / 2 * width * jnp.clip(1 + 2.5 * (width - _ROUND_ENOUGH), 1, 2)
 
 
-def step_limit(length: jax.Array, force: jax.Array, starved: Any, window: Window) -> jax.Array:
+def step_limit(length: jax.Array, force: jax.Array, window: Window) -> jax.Array:
     """The most leapfrog steps that are worth taking next, where the force is typically `force`.
 
-    Early on, or while it is `starved` of draws, the metric is too poor for long paths to pay.
-    And steps so short that the
-    force hardly acts cannot be what is rejected: walls and jumps are, and need shorter paths.
+    Early on, the metric is too poor for long paths to pay. And steps so short that the force hardly
+    acts cannot be what is rejected: walls and jumps are, and need shorter paths.
     """
-    early = jnp.where(starved & (window.end < 0.6), 4, 4 * 2 ** (16 * window.end))
+    early = 4 * 2 ** (16 * window.end)
     return jnp.clip(jnp.minimum(16 * length * force, early), 1, MAX_STEPS)
 
 

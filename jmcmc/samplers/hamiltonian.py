@@ -148,10 +148,9 @@ class Hamiltonian(Unconstrained):
     def warmup_steps(self, target: Target, position: PyTree, chains: int) -> int:
         dimension = target.dimension(position)
         affordable = self.form is None and metrics.is_dense_affordable(dimension, target.cost)
-        # A large dense metric waits for a window of more draws than dimensions, by half way.
-        draws = dimension * (20 if dimension > fisher.LARGE else 10)
+        # A dense metric takes several times as many draws as there are dimensions.
         dense = self.metric is None and (self.form == "dense" or affordable)
-        return max(300 if chains >= 4 else 600, dense * draws // chains)
+        return max(300 if chains >= 4 else 600, dense * 10 * dimension // chains)
 
     def begin_tuning(self, target: Target, position: PyTree) -> Self:
         dimension, dtype = target.dimension(position), float_dtype(position)

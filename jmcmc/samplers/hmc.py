@@ -187,8 +187,7 @@ class HMC(Hamiltonian):
         # The last window is the shortest of the late ones, so it only confirms the one before.
         length = jnp.where(window.end >= 1, jnp.maximum(length, self.length), length)
         force = jnp.sqrt((jax.vmap(self.metric.pull)(notes.gradient) ** 2).sum(1).mean())
-        starved = fisher.is_starved(self.metric, window.steps * len(notes.gradient))
-        limit = trajectory.step_limit(length, force, starved & ("metric" in self.tuning), window)
+        limit = trajectory.step_limit(length, force, window)
         return self.replace(length=jnp.minimum(length, limit * self.step_size).astype(length.dtype))
 
 
