@@ -10,8 +10,6 @@ from jmcmc.adaptation.windows import deviations
 from jmcmc.core.pytree import select
 from jmcmc.core.sampler import Window
 
-_CHAINS_HAVE_MET = 0.5
-
 
 def learn(
     metric: Metric, history: jax.Array, window: Window, effective: Any, expected_sd: Any
@@ -28,7 +26,7 @@ def learn(
     Returns:
         The new metric, and the length in its white coordinates of a unit step in the old ones.
     """
-    rows, count = deviations(history, window, window.start >= _CHAINS_HAVE_MET)
+    rows, count = deviations(history, window)
     dimension = rows.shape[1]
     effective = jnp.minimum(effective, count).astype(rows.dtype)
     new: Metric

@@ -25,7 +25,6 @@ from jmcmc.core.pytree import select
 from jmcmc.core.sampler import Window
 
 _UNITS_ARE_KNOWN = 0.15
-_CHAINS_HAVE_MET = 0.5
 # A low-rank direction is used only if its scale is wrong by more than this.
 _WORTH_STRETCHING = 1.4
 _POWER_ITERATIONS = 4
@@ -45,9 +44,8 @@ def learn(
     metric: Metric, reach: jax.Array, draws: jax.Array, gradients: jax.Array, window: Window
 ) -> Estimate:
     """From histories with axes (chain, row, coordinate), drawn with steps of size `reach`."""
-    pooled = window.start >= _CHAINS_HAVE_MET
-    x, count = deviations(draws, window, pooled)
-    g, _ = deviations(gradients, window, pooled)
+    x, count = deviations(draws, window)
+    g, _ = deviations(gradients, window)
     spread = root_mean_square(x, count)
     scale = _scales(spread, root_mean_square(g, count), gradients[0, 0], metric.sd() * reach)
     x, g = x / scale, g * scale
@@ -70,7 +68,7 @@ def measure(
     metric: Metric, reach: jax.Array, draws: jax.Array, gradients: jax.Array, window: Window
 ) -> Estimate:
     """As `learn`, for a metric that the user has given: it stays, and is only measured against."""
-    x, count = deviations(draws, window, window.start >= _CHAINS_HAVE_MET)
+    x, count = deviations(draws, window)
     white = jnp.linalg.solve(metric.factor, x.T).T if isinstance(metric, Dense) else x / metric.sd()
     widest = _widest(root_mean_square(x, count) / metric.sd(), count)
     return Estimate(metric, white, jnp.where(widest > 0, widest, 1), widest > 0)

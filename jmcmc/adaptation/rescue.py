@@ -49,7 +49,7 @@ def donors(target: Target, position: PyTree, history: Site, window: Window) -> j
     chains, _, dimension = history.coordinates.shape
     rows = window.filled.sum()
     level = jnp.where(window.filled, history.logdensity, 0).sum(1) / rows
-    centred, _ = deviations(history.coordinates, window, jnp.zeros((), bool))
+    centred, _ = deviations(history.coordinates, window, apart=True)
     sds = jax.vmap(root_mean_square, (0, None))(centred.reshape(history.coordinates.shape), rows)
     entropy = jnp.log(jnp.maximum(sds, jnp.finfo(sds.dtype).tiny)).sum(1)
     best = jnp.argmax(level + entropy)

@@ -13,6 +13,7 @@ MAX_WINDOWS = 24
 # The last window only fits the step size to the final metric.
 _LAST_WINDOW = 0.12
 _GROWTH = 12
+_CHAINS_HAVE_MET = 0.5
 _HISTORY_VALUES = 1 << 22
 
 
@@ -35,12 +36,13 @@ def history_rows(chains: int, dimension: int, usual_steps: int) -> int:
 
 
 def deviations(
-    history: jax.Array, window: Window, pooled: jax.Array
+    history: jax.Array, window: Window, apart: bool = False
 ) -> tuple[jax.Array, jax.Array]:
     """Centred rows of all chains, zero where unfilled, and how many are filled.
 
-    Chains that have not met yet are centred each on itself, and on each other once `pooled`.
+    Each chain is centred on itself until the chains have had time to meet, or always if `apart`.
     """
+    pooled = (window.start >= _CHAINS_HAVE_MET) & (not apart)
     filled = window.filled[:, None]
     rows = filled.sum().astype(history.dtype)
     # Differences of nearby floats are exact, so a constant column comes out as exactly zero.

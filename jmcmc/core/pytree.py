@@ -70,6 +70,13 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def on_host(array: Any) -> bool:
+    """Whether NumPy can read `array` where it lies: it is not traced, nor on an accelerator."""
+    if isinstance(array, jax.core.Tracer):
+        return False
+    return not isinstance(array, jax.Array) or all(d.platform == "cpu" for d in array.devices())
+
+
 def namespace(tree: PyTree) -> Any:
     """NumPy for concrete values, where each eager JAX operation would cost a compilation."""
     return jnp if is_traced(tree) else np

@@ -15,6 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmcmc.core.pytree import on_host
+
 Array = Any  # NumPy's or JAX's
 _BLOCKS_WORTH_THREADS = 6
 
@@ -149,7 +151,7 @@ HOST, TRACED = Host(), Traced()
 
 def dispatch(function: Callable[..., Any], *arrays: Any) -> Any:
     """Call `function(backend, *arrays)` with the backend that suits where the arrays are."""
-    if all(map(_on_host, jax.tree.leaves(arrays))):
+    if all(map(on_host, jax.tree.leaves(arrays))):
         with np.errstate(all="ignore"):
             return function(HOST, *jax.tree.map(np.asarray, arrays))
     return _compiled(function, *arrays)
@@ -158,7 +160,7 @@ def dispatch(function: Callable[..., Any], *arrays: Any) -> Any:
 def as_draws(draws: Any) -> Array:
     """`draws` as an array of real numbers with a chain axis and a draw axis."""
     if not isinstance(draws, jax.Array):
-        traced = isinstance(draws, list | tuple) and not all(map(_on_host, jax.tree.leaves(draws)))
+        traced = isinstance(draws, list | tuple) and not all(map(on_host, jax.tree.leaves(draws)))
         draws = jnp.asarray(draws) if traced else np.asarray(draws)
     if not any(jnp.issubdtype(draws.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
         raise TypeError(
@@ -176,12 +178,6 @@ def as_draws(draws: Any) -> Array:
 @functools.partial(jax.jit, static_argnums=0)
 def _compiled(function: Callable[..., Any], *arrays: Any) -> Any:
     return function(TRACED, *arrays)
-
-
-def _on_host(array: Any) -> bool:
-    if isinstance(array, jax.core.Tracer):
-        return False
-    return not isinstance(array, jax.Array) or all(d.platform == "cpu" for d in array.devices())
 
 
 def _block_width(array: Array, axis: int, values: int) -> int:
