@@ -36,7 +36,7 @@ class Check(Frozen):
     topic: str = static()
     severity: str = static()
     block: str = static("")
-    # For a sampler's own verdict, whose topic `messages.py` does not know.
+    # For a topic that `messages.py` does not know. With no `details`, it is given verbatim.
     sentence: str = static("", repr=False)
 
 

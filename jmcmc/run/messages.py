@@ -107,6 +107,8 @@ _SENTENCES = {
 
 def sentence(check: Check, result: Any) -> str:
     """What a failed check of one concrete run means."""
+    if check.sentence and not check.details:
+        return check.sentence
     details = {name: np.asarray(value).item() for name, value in check.details.items()}
     position = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), result.state.position
