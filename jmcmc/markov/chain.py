@@ -165,7 +165,7 @@ class MarkovChain(Frozen):
         return answer if is_traced(answer) else bool(answer)
 
     def balance_residual(self, weights: ArrayLike | None = None) -> Array:
-        """The largest |π_i P_ij - π_j P_ji|, for π stationary or in proportion to `weights`."""
+        """The largest `|π_i P_ij - π_j P_ji|`, for π stationary or in proportion to `weights`."""
         if weights is None:
             law = self._law()
         else:
@@ -186,7 +186,7 @@ class MarkovChain(Frozen):
         return MarkovChain(self._like_stored(matrix), self._states.given)
 
     def spectral_gap(self) -> Array:
-        """1 - |λ₂|. In the end, each step shrinks the distance to stationarity by this share."""
+        """`1 - |λ₂|`: in the end, each step shrinks the distance to stationarity by this share."""
         if not is_traced(self._dense) and (self.period > 1 or self._structure.recurrent.sum() > 1):
             return self._result(np.zeros(()))
         return self._result(self._solver.spectral_gap(self._working))
