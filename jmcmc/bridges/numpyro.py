@@ -1,0 +1,80 @@
+"""`jm.from_numpyro`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jmcmc.bridges.parts import part
+from jmcmc.bridges.starts import random_start
+from jmcmc.core.extras import require
+from jmcmc.core.pytree import as_arrays
+from jmcmc.core.staging import Staged, stage
+from jmcmc.core.support import Support
+from jmcmc.core.target import Target
+
+
+class JointDensity(Staged):
+    """A model's log joint density, as a function of a dict of its latent sites.
+
+    Attributes:
+        sites: position -> the latent and the deterministic sites, by name. Give it as `keep=`.
+    """
+
+    sites: Staged
+
+    def __call__(self, position: Any) -> Any:  # type: ignore[override]
+        leaves, structure = jax.tree.flatten(as_arrays(position, "The position"))
+        expected = self.program.closed.in_avals[len(self.data) :]
+        if len(leaves) == len(expected):
+            leaves = [jnp.asarray(x, aval.dtype) for x, aval in zip(leaves, expected, strict=True)]
+        return super().__call__(structure.unflatten(leaves))
+
+    def __repr__(self) -> str:
+        return "<log-density of a NumPyro model>"
+
+
+def from_numpyro(
+    model: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> tuple[JointDensity, Staged, dict[str, Support]]:
+    """The log-density, start and supports of `model(*args, **kwargs)`, for `jm.sample`.
+
+    A position is a dict of the latent sites, discrete ones too, in the model's own units. The
+    model and its data are read now. Call this again for other data: if the shapes are the same,
+    nothing is compiled again. It works under `jit`, `vmap` and `grad`.
+
+    Returns:
+        logdensity: position -> scalar. `keep=logdensity.sites` records deterministic sites too.
+        init: key -> a random position at which the log-density and its gradient are finite.
+        support: for each latent site.
+
+    Raises:
+        ValueError: the model subsamples, has a site that cannot be sampled, or rules out its data.
+
+    >>> import numpyro, numpyro.distributions as dist
+    >>> def coin(tosses, heads):
+    ...     bias = numpyro.sample("bias", dist.Beta(2, 2))
+    ...     numpyro.sample("heads", dist.Binomial(tosses, bias), obs=heads)
+    >>> logdensity, init, support = from_numpyro(coin, 10, heads=7)
+    >>> round(float(logdensity({"bias": 0.5})), 2)
+    -1.74
+    """
+    require("numpyro", "jm.from_numpyro", "numpyro")
+    from jmcmc.bridges import sites
+
+    if not callable(model):
+        raise TypeError(f"Expected a NumPyro model, which is a function, but got {model!r}.")
+
+    def call() -> None:
+        model(*args, **kwargs)
+
+    latents = sites.find_latents(call)
+    example = {name: latent.like for name, latent in latents.items()}
+    whole = stage(lambda position: sites.read(call, latents, position), example)
+    support = {name: sites.support_of(name, latents, whole) for name in latents}
+    density = stage(part(whole, lambda reading: reading.logdensity).evaluate, example)
+    derived = part(whole, lambda reading: reading.deterministic)
+    every_site = stage(lambda position: position | derived.evaluate(position), example)
+    logdensity = JointDensity(density.data, density.program, every_site)
+    return logdensity, random_start(Target(density, support), example), support
