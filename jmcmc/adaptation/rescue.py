@@ -28,7 +28,14 @@ class Site(NamedTuple):
 
 def _continuous(target: Target, position: PyTree) -> tuple[Target, list[Any]]:
     pairs = [pair for pair in target.leaves(position) if not pair[0].is_discrete]
-    return Target(None, [support for support, _ in pairs]), [leaf for _, leaf in pairs]
+
+    def put(leaves: list[Any]) -> PyTree:
+        new = iter(leaves)
+        return jax.tree.map(
+            lambda x, s: x if s.is_discrete else next(new), position, target.support
+        )
+
+    return Target(None, [support for support, _ in pairs], put), [leaf for _, leaf in pairs]
 
 
 def site(target: Target, state: State) -> Site | None:

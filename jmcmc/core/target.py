@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmcmc.core import dependent
 from jmcmc.core import support as supports
 from jmcmc.core.model import Model
 from jmcmc.core.pytree import Frozen, PyTree, is_float, leaf_names, select, static
@@ -98,7 +99,10 @@ class Target(Frozen):
     def unconstrain(self, position: PyTree) -> jax.Array:
         """The position as one vector of unconstrained coordinates."""
         dtype = float_dtype(position)
-        parts = [support.unconstrain(leaf) for support, leaf in self.leaves(position)]
+        pairs = self.leaves(position)
+        parts = [support.unconstrain(leaf) for support, leaf in pairs]
+        for n, support in dependent.in_order(pairs):
+            parts[n] = support.given(self.whole(position)).unconstrain(parts[n])
         return jnp.concatenate([part.astype(dtype).ravel() for part in parts])
 
     def constrain(self, coordinates: jax.Array, like: PyTree) -> tuple[PyTree, jax.Array]:
@@ -111,7 +115,12 @@ class Target(Frozen):
             value, log_slope = support.constrain(part.reshape(shape))
             leaves.append(value.astype(leaf.dtype))
             log_jacobian += log_slope
-        return jax.tree.unflatten(jax.tree.structure(like), leaves), log_jacobian
+        structure = jax.tree.structure(like)
+        for n, support in dependent.in_order(pairs):
+            bounds = support.given(self.whole(structure.unflatten(leaves)))
+            leaves[n], log_slope = bounds.constrain(leaves[n])
+            log_jacobian += log_slope
+        return structure.unflatten(leaves), log_jacobian
 
     def whole_where_discrete(self, jump: jax.Array, position: PyTree) -> jax.Array:
         """A jump in unconstrained coordinates, rounded on the discrete ones. It stays symmetric."""
