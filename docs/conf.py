@@ -89,12 +89,5 @@ def extend_page(app: Any, page: str, source: list[str]) -> None:
         source[0] = "\n\n".join([source[0], *reference(jmcmc)])
 
 
-def keep_colons(app: Any, kind: str, name: str, value: Any, options: Any, lines: list[str]) -> None:
-    """Napoleon takes what comes before a property's first colon for its type."""
-    if kind == "property" and lines:
-        lines[0] = f": {lines[0]}"
-
-
 def setup(app: Any) -> None:
-    app.connect("autodoc-process-docstring", keep_colons, priority=0)
     app.connect("source-read", extend_page)

@@ -19,6 +19,11 @@ SENTENCES = {
         "The log-density has a hidden bound that moves past the draws as the parameters change, so "
         "the derivative would be wrong. Declare it with support=, as in jm.interval(0, theta)."
     ),
+    "ledge": (
+        "The log-density has a jump that moves past the draws as the parameters change, so the "
+        "derivative would be wrong. Smooth the jump, as with jax.nn.sigmoid, or sample in "
+        "coordinates where it and the support stand still, without transport."
+    ),
     "step": (
         "f has a step that moves past the draws as the parameters change, so the derivative would "
         "be wrong. Smooth the step, as with jax.nn.sigmoid, or sample in coordinates where it and "
@@ -54,6 +59,7 @@ def _search(
     lines = jumps.Lines.among(model.target, end_to_end(draws))
     return {
         "wall": jumps.moving_walls(model, lines, varied, transport),
+        "ledge": jumps.moving_ledges(model, lines, varied, transport),
         "step": jumps.moving_steps(model, lines, varied, transport),
     }
 
@@ -62,7 +68,7 @@ def _search(
 def _spoil(whole: PyTree, parameters: list[jax.Array], moves: dict[str, jax.Array]) -> Any:
     """Add a zero, whose derivatives are NaN in the parameters that move a jump."""
     sums = [array.sum().real for array in parameters]
-    spoilers = jnp.where(moves["wall"] | moves["step"], np.nan, 0)
+    spoilers = jnp.where(jnp.stack(list(moves.values())).any(0), np.nan, 0)
     terms = (x * spoiler for x, spoiler in zip(sums, spoilers, strict=True))
     zero = jnp.expm1(change(sum(terms, jnp.zeros(()))))
     found = {
