@@ -58,7 +58,7 @@ def entry(name: str, value: Any) -> str:
         return f".. autoclass:: {name}"  # Its methods are those of its base.
     # Users make no class whose constructor is only a dataclass's list of fields.
     signature = "()" if value.__dataclass_params__.init else ""
-    members = ":members:", ":inherited-members: Model", ":special-members: __call__"
+    members = ":members:", ":inherited-members: Model, Frozen", ":special-members: __call__"
     return "\n   ".join([f".. autoclass:: {name}{signature}", *members])
 
 

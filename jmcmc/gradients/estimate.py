@@ -42,7 +42,10 @@ class Estimate(Frozen):
 
     @classmethod
     def of(cls, jackknife: Jackknife, result: Result, flaws: dict[str, Any]) -> Self:
-        """From a statistic of a run's draws. `flaws` is what `guard.guard` found."""
+        """From a statistic of a run's draws. `flaws` is what `guard.guard` found.
+
+        :meta private:
+        """
         # What differs from one call to the next, or is large, is left out of the structure.
         kernel = result.kernel.replace(signature=None)
         kernel = kernel.replace(target=type(kernel.target)(None, kernel.target.support))
@@ -53,7 +56,10 @@ class Estimate(Frozen):
         return blank.with_statistic(jackknife)
 
     def with_statistic(self, jackknife: Jackknife) -> Self:
-        """Another statistic of the same draws."""
+        """Another statistic of the same draws.
+
+        :meta private:
+        """
         value, stderr, broken = _summarise(jackknife)
         flaws = {**self.flaws, "not finite": broken}
         return self.replace(value=value, stderr=stderr, jackknife=jackknife, flaws=flaws)
@@ -77,7 +83,7 @@ class Estimate(Frozen):
 
     @property
     def result(self) -> Result:
-        """The run behind it: last states, tuning and `summary()`, but no draws or log-density."""
+        """The run behind it, with last states, tuning and `summary()`, but no draws or density."""
         checks, tally, count = self.records.unpack()
         count = 0 if is_traced(count) else int(count.max())
         return self.run.replace(checks=checks, tally=tally, draw_count=count)

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import random
-from jmcmc.markov.arrays import Array, constant, is_sparse, namespace, numeric
+from jmcmc.core.pytree import is_traced, namespace
+from jmcmc.markov.arrays import Array, constant, is_sparse, numeric
 
 _COIN_BITS = 31
 _NARROW = 16
@@ -46,7 +47,7 @@ class Tables(NamedTuple):
 def build(matrix: Any) -> Tables:
     """Tables for the rows of a dense or sparse matrix."""
     if not is_sparse(matrix):
-        if namespace(matrix) is jnp:
+        if is_traced(matrix):
             return Tables(_fill_slots(matrix))
         blocks = np.array_split(matrix, min(len(matrix), matrix.size // _BLOCK_ENTRIES + 1))
         return Tables(np.concatenate([_fill_slots(block) for block in blocks]))
@@ -87,7 +88,7 @@ def _fill_slots(rows: Array) -> Array:
 
 
 def _running_total(rows: Array) -> Array:
-    if namespace(rows) is np:
+    if not is_traced(rows):
         return rows.cumsum(1)
     # A parallel sum's rounding could step where a term is zero, or step down.
     return jax.lax.cummax(jnp.where(rows > 0, rows.cumsum(1), 0), axis=1)
@@ -98,6 +99,6 @@ def _search(rows: Array, values: Array, side: Any) -> Array:
     if rows.shape[1] <= _NARROW:
         passed = rows.T[:, :, None] <= values if side == "right" else rows.T[:, :, None] < values
         return passed.sum(0, dtype=np.int32)
-    if namespace(rows) is jnp:
+    if is_traced(rows):
         return jax.vmap(lambda row, wanted: jnp.searchsorted(row, wanted, side))(rows, values)
     return np.array([row.searchsorted(x, side) for row, x in zip(rows, values, strict=True)])

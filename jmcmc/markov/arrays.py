@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmcmc.core.pytree import is_traced, namespace
+
 Array = Any  # NumPy's or JAX's
 DENSE_STATES = 2048  # A sparse matrix of up to this many states is solved as a dense one.
 
@@ -21,12 +23,8 @@ def is_sparse(matrix: Any) -> bool:
     return hasattr(matrix, "tocsr")
 
 
-def namespace(*arrays: Any) -> Any:
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
-
-
 def numeric(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Run `function` in NumPy, or compiled if any argument is JAX's."""
+    """Run `function` in NumPy, or compiled if any argument is traced."""
 
     @jax.jit
     @functools.wraps(function)
@@ -36,7 +34,7 @@ def numeric(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def either(*arrays: Any) -> Any:
-        if namespace(*jax.tree.leaves(arrays)) is jnp:
+        if is_traced(arrays):
             return compiled(*arrays)
         with np.errstate(all="ignore"):
             return function(*arrays)
@@ -46,7 +44,7 @@ def numeric(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def loop(count: int, body: Callable[[Any, Any], Any], state: Any) -> Any:
     """`state = body(index, state)` for each index below `count`."""
-    if namespace(*jax.tree.leaves(state)) is jnp:
+    if is_traced(state):
         return jax.lax.fori_loop(0, count, body, state)
     for index in range(count):
         state = body(index, state)
@@ -54,7 +52,7 @@ def loop(count: int, body: Callable[[Any, Any], Any], state: Any) -> Any:
 
 
 def loop_while(going: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
-    if namespace(*jax.tree.leaves(state)) is jnp:
+    if is_traced(state):
         return jax.lax.while_loop(going, body, state)
     while going(state):
         state = body(state)
@@ -63,11 +61,11 @@ def loop_while(going: Callable[[Any], Any], body: Callable[[Any], Any], state: A
 
 def constant(array: Array) -> Array:
     """`array`, with no derivative."""
-    return jax.lax.stop_gradient(array) if namespace(array) is jnp else array
+    return jax.lax.stop_gradient(array) if is_traced(array) else array
 
 
 def solve_triangular(matrix: Array, right: Array, **options: Any) -> Array:
-    if namespace(matrix, right) is jnp:
+    if is_traced((matrix, right)):
         return jax.scipy.linalg.solve_triangular(matrix, right, **options)
     from scipy import linalg
 
@@ -76,7 +74,7 @@ def solve_triangular(matrix: Array, right: Array, **options: Any) -> Array:
 
 def product(left: Array, right: Array) -> Array:
     """`left @ right`, between triangular solves: NumPy's threads would compete with SciPy's."""
-    if namespace(left, right) is jnp:
+    if is_traced((left, right)):
         return left @ right
     from scipy.linalg import blas
 
@@ -104,7 +102,7 @@ def largest(values: Array) -> Array:
 
 def share(part: Array, whole: Array) -> Array:
     """`part / whole`, where a `whole` of 0 counts as 1."""
-    xp = namespace(part, whole)
+    xp = namespace((part, whole))
     whole = xp.where(whole == 0, 1, whole)
     return _divide(part, whole) if xp is jnp else part / whole
 

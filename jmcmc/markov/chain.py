@@ -1,10 +1,7 @@
 """`MarkovChain`: it checks arguments, translates labels, and hands the arithmetic on."""
 
-import functools
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 import jax
@@ -13,24 +10,18 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jmcmc.core import random
-from jmcmc.core.pytree import Frozen, is_traced, static
+from jmcmc.core.pytree import is_traced, namespace, static
 from jmcmc.core.seal import sealed
-from jmcmc.markov import alias, checks, constructions, dense, fitting, powers, simulation, structure
-from jmcmc.markov.arrays import DENSE_STATES, Array, is_sparse, largest, namespace, normalize
+from jmcmc.markov import checks, constructions, dense, fitting, powers, simulation
+from jmcmc.markov.arrays import Array, is_sparse, largest, normalize
+from jmcmc.markov.matrix import Matrix
 from jmcmc.markov.states import States
+from jmcmc.samplers import settings
 
 Labels = Iterable[Any] | None
-_MOST_ENTRIES = 2**28  # in a table by state and class
 
 
-@dataclass(frozen=True, eq=False)
-class _Fixed:
-    """A SciPy matrix, which JAX cannot trace, hashed by identity so that it can be static."""
-
-    matrix: Any
-
-
-class MarkovChain(Frozen):
+class MarkovChain(Matrix):
     """A chain that moves from state i to state j with probability `matrix[i, j]`.
 
     `matrix` is nested lists, or a NumPy, JAX or SciPy sparse array. `labels` name the states,
@@ -39,20 +30,14 @@ class MarkovChain(Frozen):
     or under `jit`, `vmap` or `grad` gives NaN.
     """
 
-    _dense: Any
-    _sparse: _Fixed | None = static()
     _states: States = static()
 
     def __init__(self, matrix: Any, labels: Labels = None) -> None:
-        matrix = checks.as_transition_matrix(matrix, "matrix")
-        vars(self).update(
-            _dense=None if is_sparse(matrix) else matrix,
-            _sparse=_Fixed(matrix) if is_sparse(matrix) else None,
-            _states=States.of(matrix.shape[0], labels),
-        )
+        super().__init__(matrix)
+        vars(self).update(_states=States.of(self.size, labels))
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.size} states: {self._states.preview()})"
+        return f"{type(self).__name__}({self._states.size} states: {self._states.preview()})"
 
     @staticmethod
     def metropolis_hastings(
@@ -102,17 +87,8 @@ class MarkovChain(Frozen):
         return chain
 
     @property
-    def matrix(self) -> Any:
-        """The transition matrix, with rows that sum to 1: a JAX array, or a SciPy CSR array."""
-        return self._sparse.matrix if self._sparse else jnp.asarray(self._dense)
-
-    @property
-    def size(self) -> int:
-        """The number of states."""
-        return self._states.size
-
-    @property
     def labels(self) -> list[Any]:
+        """The states, in the matrix's order."""
         return list(self._states.labels)
 
     def communicating_classes(self) -> list[list[Any]]:
@@ -150,7 +126,7 @@ class MarkovChain(Frozen):
     def limit(self, start: Any = None, *, average: bool = False) -> Array:
         """The limit of `distribution`; or of its `average` over time, which always exists."""
         laws = self._start_laws(start)
-        if is_traced(self._dense):
+        if self._traced:
             return self._average(laws) if average else dense.mix(laws, dense.limit(self._stored))
         if not average and self.period > 1:
             raise ValueError(
@@ -176,7 +152,7 @@ class MarkovChain(Frozen):
 
     def reversed(self) -> "MarkovChain":
         """The stationary chain, run backwards in time."""
-        if not is_traced(self._dense) and not self._structure.recurrent.all():
+        if not self._traced and not self._structure.recurrent.all():
             raise ValueError(
                 "A chain with transient states cannot be reversed, as they have no stationary "
                 "weight. Restrict it to its recurrent_classes()."
@@ -187,7 +163,7 @@ class MarkovChain(Frozen):
 
     def spectral_gap(self) -> Array:
         """`1 - |λ₂|`: in the end, each step shrinks the distance to stationarity by this share."""
-        if not is_traced(self._dense) and (self.period > 1 or self._structure.recurrent.sum() > 1):
+        if not self._traced and (self.period > 1 or self._structure.recurrent.sum() > 1):
             return self._result(np.zeros(()))
         return self._result(self._solver.spectral_gap(self._working))
 
@@ -244,7 +220,7 @@ class MarkovChain(Frozen):
         key, index = random.as_key(key), self._states.index(state)
         if np.ndim(index):
             raise ValueError("A kernel takes one state. For several, use jax.vmap or simulate.")
-        if is_traced(self._stored):
+        if self._traced:
             following = simulation.step_in_row(self._stored[index], key, index < self.size)
         else:
             following = simulation.step(self._tables, key, index, self.size)
@@ -264,7 +240,7 @@ class MarkovChain(Frozen):
         `start` is one state, by default the first, or one for each chain. It is not recorded.
         Labels that are not numbers come in a NumPy array.
         """
-        key, steps = random.as_key(key), checks.as_count(steps, "steps", least=1)
+        key, steps = random.as_key(key), settings.whole(steps, "steps")
         first = np.int32(0) if start is None else self._states.index(start)
         starts = simulation.as_starts(first, chains, steps)
         numeric = self._states.numbers is not None
@@ -282,95 +258,9 @@ class MarkovChain(Frozen):
             return paths
         return self._states.values(paths) if numeric else self._states.array[np.asarray(paths)]
 
-    @property
-    def _stored(self) -> Any:
-        if self._sparse:
-            return self._sparse.matrix
-        if self._dense.ndim != 2:
-            raise ValueError("This is a batch of chains. Call its methods inside jax.vmap.")
-        return self._dense
-
-    @functools.cached_property
-    def _working(self) -> Any:
-        """The matrix to compute with: float64 if it is concrete, and dense unless it is large."""
-        matrix = self._stored
-        if self._sparse:
-            return matrix.toarray() if self.size <= DENSE_STATES else matrix
-        if is_traced(matrix):
-            return matrix
-        exact = matrix.dtype == np.float64
-        return np.asarray(matrix) if exact else normalize(np.asarray(matrix, np.float64))
-
-    @property
-    def _solver(self) -> ModuleType:
-        if not is_sparse(self._working):
-            return dense
-        from jmcmc.markov import sparse  # It imports SciPy's solvers, which is slow.
-
-        return sparse
-
-    @property
-    def _powers(self) -> ModuleType:
-        return self._solver if is_sparse(self._working) else powers
-
-    @functools.cached_property
-    def _structure(self) -> structure.Structure:
-        if is_traced(self._stored):
-            raise TypeError(
-                "Classes and periods need a concrete matrix, not one traced by jit, vmap or grad. "
-                "Find them outside, and pass the states that you need as targets."
-            )
-        return structure.analyse(self._stored)
-
-    @property
-    def _tables(self) -> alias.Tables:
-        return alias.build(self._stored) if is_traced(self._stored) else self._concrete_tables
-
-    @functools.cached_property
-    def _concrete_tables(self) -> alias.Tables:
-        with jax.ensure_compile_time_eval():
-            return jax.device_put(alias.build(self._stored if self._sparse else self._working))
-
     def _classes(self, recurrent_only: bool) -> list[list[Any]]:
         labels = self._states.labels
         return [[labels[i] for i in c.tolist()] for c in self._structure.members(recurrent_only)]
-
-    def _class_columns(self) -> np.ndarray:
-        """Whether each state is in each recurrent class."""
-        classes, recurrent, _ = self._structure
-        self._check_table(recurrent.sum())
-        return classes[:, None] == np.flatnonzero(recurrent)
-
-    def _class_laws(self) -> np.ndarray:
-        columns = self._class_columns()
-        laws = np.zeros(columns.T.shape)
-        for law, inside in zip(laws, columns.T, strict=True):
-            law[inside] = checks.solved(self._solver.stationary(self._working[inside][:, inside]))
-        return laws
-
-    @functools.cached_property
-    def _concrete_law(self) -> np.ndarray:
-        law = self._solver.stationary(self._working)
-        if np.isnan(law).any() and (count := self._structure.recurrent.sum()) > 1:
-            raise ValueError(
-                f"This chain has {count} recurrent classes, so it has no single stationary law. "
-                "Use stationary_laws() for that of each class, or limit(start) for where it ends."
-            )
-        return checks.solved(law)
-
-    def _law(self) -> Array:
-        return dense.stationary(self._stored) if is_traced(self._stored) else self._concrete_law
-
-    def _average(self, laws: Array) -> Array:
-        if is_traced(self._stored):
-            return dense.mix(laws, dense.long_run_average(self._stored))
-        if self._structure.recurrent.sum() == 1:
-            return laws.sum(-1, keepdims=True) * self._law()
-        absorbed = dense.mix(laws, self._first_reached(self._class_columns()))
-        return dense.mix(absorbed, self._class_laws())
-
-    def _first_reached(self, targets: Array) -> Array:
-        return checks.solved(self._solver.first_reached(self._working, targets))
 
     def _after(self, steps: Any, start: Any, measure: Callable[[Array], Array]) -> Array:
         """`measure` of the law at each of `steps`."""
@@ -397,36 +287,6 @@ class MarkovChain(Frozen):
             raise ValueError("targets must hold at least one state, but is empty.")
         return indices
 
-    def _check_table(self, columns: int) -> None:
-        if self._sparse and self.size * columns > _MOST_ENTRIES:
-            raise ValueError(
-                f"A table of {self.size:,} states by {columns:,} classes or targets is past the "
-                f"limit of {_MOST_ENTRIES:,} entries. Merge states that you need not tell apart."
-            )
-
-    def _per_state(self, array: Array, name: str) -> Array:
-        array, dtype = self._operand(checks.per_state(array, self.size, name)), self._working.dtype
-        return array.astype(jax.dtypes.canonicalize_dtype(dtype) if is_traced(array) else dtype)
-
-    def _operand(self, value: Any) -> Any:
-        if is_sparse(self._working):
-            checks.require_concrete(value, "With a large sparse matrix, arguments")
-        return value if is_traced(value) else np.asarray(value)
-
-    def _like_stored(self, matrix: Any) -> Any:
-        if self._sparse:
-            return type(self._sparse.matrix)(matrix)
-        return matrix.astype(self._dense.dtype)
-
-    def _result(self, array: Array, targets: Array | None = None) -> Array:
-        """A JAX array of the matrix's dtype; for a SciPy matrix, a NumPy array of float64."""
-        if isinstance(targets, jax.core.Tracer):
-            array *= jnp.where(jnp.max(targets) < self.size, 1, jnp.nan)
-        if self._sparse:
-            return array
-        dtype = jax.dtypes.canonicalize_dtype(self._dense.dtype)
-        return jnp.asarray(namespace(array).asarray(array, dtype))
-
 
 class FittedChain(MarkovChain):
     """What `MarkovChain.fit` returns. `counts` holds the moves seen, plus the prior."""
@@ -446,5 +306,5 @@ class FittedChain(MarkovChain):
         A move with no count is impossible in every draw; in a reversible fit, only if the move
         back has none either.
         """
-        draws = checks.as_count(draws, "draws", least=1)
+        draws = settings.whole(draws, "draws")
         return fitting.posterior(random.as_key(key), self.counts, draws, self._reversible)

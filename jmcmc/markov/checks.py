@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import is_traced
-from jmcmc.markov.arrays import Array, is_sparse, namespace
+from jmcmc.core.pytree import is_traced, namespace
+from jmcmc.markov.arrays import Array, is_sparse
 
 SUM_TOLERANCE = 1e-4
 
@@ -59,16 +59,6 @@ def as_laws(weights: Array, name: str) -> Array:
     if not close:
         raise ValueError(f"{name} must sum to 1, but sums to {totals.item():.6g}. Divide by that.")
     return weights / totals
-
-
-def as_count(value: Any, name: str, least: int) -> int:
-    if is_traced(value):
-        raise TypeError(f"{name} sets an array's shape, so it cannot be traced. Make it static.")
-    if np.ndim(value) or np.asarray(value).dtype.kind not in "iu":
-        raise TypeError(f"{name} must be an integer, but got {value!r}.")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, but got {value}.")
-    return int(value)
 
 
 def as_finite(values: Any, name: str) -> Array:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jmcmc.markov.arrays import Array, constant, is_sparse, namespace, numeric, share
+from jmcmc.core.pytree import namespace
+from jmcmc.markov.arrays import Array, constant, is_sparse, numeric, share
 
 MOST_GIBBS_STATES = 4096
 _MOST_SHUFFLED_ENTRIES = 2**28
@@ -36,7 +37,7 @@ def _dense_metropolis_hastings(weights: Array, proposal: Array) -> Array:
 @numeric
 def _split(here: Array, there: Array, forward: Array, back: Array) -> tuple[Array, Array]:
     """The chance that a move is proposed and accepted, and that it is proposed and rejected."""
-    xp = namespace(here, forward)
+    xp = namespace((here, forward))
     # Any move is accepted from a state of no weight, so that the chain finds the target.
     impossible = here == 0
     ratio = share(there, xp.maximum(here, constant(there) * np.finfo(there.dtype).tiny))

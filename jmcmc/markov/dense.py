@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmcmc.core.pytree import is_traced, namespace
 from jmcmc.markov.arrays import (
     Array,
     constant,
     largest,
     loop,
     loop_while,
-    namespace,
     normalize,
     numeric,
 )
@@ -25,7 +25,7 @@ BALANCE_TOLERANCE = 1e-5  # relative, and loose enough for a matrix rounded to f
 @numeric
 def stationary(matrix: Array) -> Array:
     """The stationary law, if there is only one."""
-    return _stationary(matrix) if namespace(matrix) is np else _smooth_stationary(matrix)
+    return _smooth_stationary(matrix) if is_traced(matrix) else _stationary(matrix)
 
 
 def _stationary(matrix: Array) -> Array:

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jmcmc.core.pytree import namespace
 from jmcmc.markov.arrays import (
     Array,
     constant,
     exponent_of,
     loop,
-    namespace,
     normalize,
     numeric,
     power_of_two,
@@ -53,11 +53,9 @@ class Weights(NamedTuple):
     mantissa: Array
     exponent: Array
 
-    def law(self, among: Array = True) -> Array:
-        """The weights of the states marked in `among`, scaled to sum to 1."""
-        xp = namespace(self.mantissa)
-        mantissa = xp.where(among, self.mantissa, 0)
-        return normalize(_align(mantissa, self.exponent)[0])
+    def law(self) -> Array:
+        """The weights, scaled to sum to 1."""
+        return normalize(_align(self.mantissa, self.exponent)[0])
 
     def ratios(self, root: int = 1) -> Array:
         """Entry (i, j) is weight j over weight i; or its square root, for a `root` of 2."""

@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.kernel import Kernel, kernel
+from jmcmc.core.pytree import namespace
 from jmcmc.core.state import State
 from jmcmc.markov import checks, structure
-from jmcmc.markov.arrays import Array, namespace, normalize
+from jmcmc.markov.arrays import Array, normalize
 from jmcmc.markov.states import States, plain
 from jmcmc.samplers.hmc import HMC
 

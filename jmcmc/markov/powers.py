@@ -7,16 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jmcmc.core.pytree import is_traced, namespace
 from jmcmc.markov.arrays import (
     Array,
     constant,
     largest,
     loop,
     loop_while,
-    namespace,
     normalize,
     numeric,
 )
@@ -48,7 +47,7 @@ def at_times(
     times: Array,
 ) -> Array:
     """`measure` of `laws` advanced by each of `times`."""
-    if namespace(matrix, laws, times) is jnp:
+    if is_traced((matrix, laws, times)):
         found = jax.lax.map(lambda time: measure(advance(matrix, laws, time)), times.ravel())
     else:
         distinct, places = np.unique(times, return_inverse=True)

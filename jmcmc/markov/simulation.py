@@ -7,9 +7,10 @@ import jax.numpy as jnp
 
 from jmcmc import engines
 from jmcmc.core import random
+from jmcmc.core.pytree import namespace
 from jmcmc.markov.alias import Tables, build
-from jmcmc.markov.arrays import Array, namespace
-from jmcmc.markov.checks import as_count
+from jmcmc.markov.arrays import Array
+from jmcmc.samplers import settings
 
 MOST_STATES_RECORDED = 2**31 - 1
 Walker = tuple[jax.Array, jax.Array]  # its state, and its number among the chains
@@ -31,7 +32,7 @@ def step_in_row(row: jax.Array, key: jax.Array, known: jax.Array) -> jax.Array:
 
 def as_starts(first: Array, chains: int | None, steps: int) -> Array:
     """An index for each chain, from one for all or one each."""
-    count = first.size if chains is None else as_count(chains, "chains", least=1)
+    count = first.size if chains is None else settings.whole(chains, "chains")
     if first.shape not in ((), (count,)) or not count:
         raise ValueError(
             f"start must be one state, or one for each of the {count} chains, but has shape "

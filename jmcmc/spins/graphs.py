@@ -23,10 +23,12 @@ class Graph(Frozen):
 
     @property
     def sites(self) -> int:
+        """How many there are."""
         return math.prod(self.shape)
 
     @property
     def edge_count(self) -> int:
+        """How many edges there are."""
         raise NotImplementedError
 
     @property
@@ -40,15 +42,24 @@ class Graph(Frozen):
         raise NotImplementedError
 
     def ends(self, values: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
-        """A flat array's entries at the two ends of every edge, in a few groups of edges."""
+        """A flat array's entries at the two ends of every edge, in a few groups of edges.
+
+        :meta private:
+        """
         raise NotImplementedError
 
     def grouped(self, coupling: Any) -> list[Any]:
-        """One number, or one for each edge, arranged as `ends` is."""
+        """One number, or one for each edge, arranged as `ends` is.
+
+        :meta private:
+        """
         raise NotImplementedError
 
     def couplings(self, coupling: Any) -> Any:
-        """What the user gave, as one number or a vector with one for each edge."""
+        """What the user gave, as one number or a vector with one for each edge.
+
+        :meta private:
+        """
         if coupling.shape not in ((), (self.edge_count,)):
             raise ValueError(
                 f"coupling must be one number, or one for each of the {self.edge_count} edges in "

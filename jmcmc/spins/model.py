@@ -88,11 +88,17 @@ class SpinModel(Model):
         raise NotImplementedError
 
     def per_site(self) -> tuple[jax.Array, Any]:
-        """The field and the clamps, for flat spins."""
+        """The field and the clamps, for flat spins.
+
+        :meta private:
+        """
         return self.flat_field(), None if self.clamped is None else self.clamped.ravel()
 
     def packing(self) -> Any:
-        """How its spins can be packed into bits, or `None` if they cannot."""
+        """How its spins can be packed into bits, or `None` if they cannot.
+
+        :meta private:
+        """
         return None
 
     def energy(self, spins: Any) -> jax.Array:
@@ -100,7 +106,7 @@ class SpinModel(Model):
         return self._measure(type(self).total_energy, spins)
 
     def magnetisation(self, spins: Any) -> jax.Array:
-        """The order parameter, for each site. Leading axes of `spins` are a batch."""
+        """The order parameter, at most 1 in size. Leading axes of `spins` are a batch."""
         return self._measure(type(self).order, spins)
 
     def random(self, key: Any) -> jax.Array:
@@ -144,7 +150,10 @@ class SpinModel(Model):
     def update(
         self, key: jax.Array, rule: str, spins: jax.Array, total: Total, field: Any, clamped: Any
     ) -> jax.Array:
-        """`redraw`, at the free sites."""
+        """`redraw`, at the free sites.
+
+        :meta private:
+        """
         new = self.redraw(key, rule, spins, total, field).astype(spins.dtype)
         return self.unless_clamped(clamped, new, spins)
 

@@ -1,6 +1,7 @@
 """The Ising model on a lattice, with up to 32 spins to a word, for couplings of one size."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -77,7 +78,7 @@ class Packed(Form):
 
     @property
     def sites(self) -> int:
-        return int(np.prod(self.layout.shape))
+        return math.prod(self.layout.shape)
 
     @property
     def cost(self) -> int:

@@ -6,7 +6,7 @@ import pytest
 from scipy import sparse
 
 from jmcmc import MarkovChain
-from jmcmc.markov import chain as chain_module
+from jmcmc.markov import matrix as matrix_module
 from jmcmc.markov import reduction
 from jmcmc.markov import sparse as sparse_module
 from tests.markov import chains
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("float64")
 @pytest.fixture(params=["eliminated", "iterated"])
 def treated_as_large(request, monkeypatch):
     """Small chains take the routes of large ones, so that dense answers can check them."""
-    for module in (chain_module, reduction, sparse_module):
+    for module in (matrix_module, reduction, sparse_module):
         monkeypatch.setattr(module, "DENSE_STATES", 4)
     if request.param == "iterated":
         monkeypatch.setattr(reduction, "_LEAST_PROGRESS", 1)

@@ -178,7 +178,7 @@ def test_a_bad_matrix_is_refused(form, matrix, message):
         (lambda c: c.mixing_time(0), ValueError, "epsilon"),
         (lambda c: c.asymptotic_variance([1, 2, 3]), ValueError, "each of 2 states"),
         (lambda c: c.simulate(0, 5), TypeError, "JAX key"),
-        (lambda c: c.simulate(jax.random.key(0), 0), ValueError, "at least 1"),
+        (lambda c: c.simulate(jax.random.key(0), 0), ValueError, "from 1 to"),
         (lambda c: c.simulate(jax.random.key(0), 5, [10, 20], 3), ValueError, "each of the 3"),
         (lambda c: c.simulate(jax.random.key(0), 10**9, chains=99), ValueError, "in parts"),
         (lambda c: jax.jit(lambda c: c.period)(c), TypeError, "concrete matrix"),
