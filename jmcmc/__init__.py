@@ -14,6 +14,7 @@ from jmcmc.core.support import (
     integer,
     interval,
     ordered,
+    permutation,
     positive,
     real,
     simplex,
@@ -35,6 +36,7 @@ from jmcmc.samplers.gibbs import Gibbs
 from jmcmc.samplers.hmc import HMC, MALA
 from jmcmc.samplers.metropolis import Metropolis
 from jmcmc.samplers.nuts import NUTS
+from jmcmc.samplers.permute import Permute
 from jmcmc.samplers.proposals import Independence, MetropolisHastings
 from jmcmc.samplers.ratio import RatioMetropolis
 from jmcmc.samplers.slice import Slice
@@ -60,6 +62,7 @@ __all__ = [
     "Metropolis",
     "MetropolisHastings",
     "Mixture",
+    "Permute",
     "RatioMetropolis",
     "Result",
     "Sampler",
@@ -82,6 +85,7 @@ __all__ = [
     "kernel",
     "log_normalizer",
     "ordered",
+    "permutation",
     "positive",
     "real",
     "relative_log_normalizer",

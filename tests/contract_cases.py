@@ -66,11 +66,31 @@ ISING = jm.spins.Ising(jm.spins.lattice((2, 3), periodic=False), beta=0.6, field
 ALL_SPINS = np.array(list(itertools.product([-1, 1], repeat=6)), np.int8).reshape(-1, 2, 3)
 
 
-def spins_exact(key):
-    return jnp.asarray(ALL_SPINS)[jax.random.categorical(key, jax.vmap(ISING)(ALL_SPINS))]
+ORDERS = np.array(list(itertools.permutations(range(4))), np.int32)
+STEPS = np.log(np.array([[0.8, 0.2], [0.4, 0.6]], np.float32))
+PATHS = np.array(list(itertools.product([0, 1], repeat=8)), np.int32)
 
 
-SPINS = Model(ISING, spins_exact, None)
+def order_logdensity(x):
+    return x @ jnp.array([0.5, 0.0, -0.3, 0.1]) + (x[0] + 1 == x[2])
+
+
+def path_logdensity(z):
+    return jnp.asarray(STEPS)[z[:-1], z[1:]].sum() + z @ jnp.linspace(-1, 2, 8)
+
+
+def listed(logdensity, positions, support):
+    """A model that is small enough to be drawn from by weighing all its positions."""
+
+    def exact(key):
+        return jnp.asarray(positions)[jax.random.categorical(key, jax.vmap(logdensity)(positions))]
+
+    return Model(logdensity, exact, support)
+
+
+ORDER = listed(order_logdensity, ORDERS, jm.permutation)
+PATH = listed(path_logdensity, PATHS, jm.integer(0, 1))
+SPINS = listed(ISING, ALL_SPINS, None)
 GAMMA = Model(lambda x: 2 * jnp.log(x) - x, gamma_three, jm.positive)
 SMOOTH = Model(smooth_logdensity, smooth_exact, {"a": jm.positive})
 MIXED = Model(mixed_logdensity, mixed_exact, {"k": jm.integer(5, 7)})
@@ -153,6 +173,8 @@ CASES = {
     "Gibbs with Enumerate, shuffled": Case(
         MIXED, jm.Gibbs({"k": jm.Enumerate(), "x": jm.HMC(0.7, 2)}, order="random"), 5
     ),
+    "Enumerate, by colours": Case(PATH, jm.Enumerate(), 8),
+    "Permute": Case(ORDER, jm.Permute(), 4),
     "Gibbs by coordinate, shuffled": Case(SMOOTH, jm.Gibbs(jm.Metropolis(1.0), "random"), 3),
     "Gibbs by coordinate, simplex": Case(SHARES, jm.Gibbs(jm.Metropolis(1.5)), 2),
     "Cycle": Case(SMOOTH, jm.Cycle(jm.Metropolis(0.3), jm.MALA(0.3), times=2), 6),

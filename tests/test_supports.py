@@ -73,6 +73,44 @@ def test_a_start_off_the_support_is_an_error_that_names_the_leaf(support, value)
         kernel.init({"leaf": value})
 
 
+@pytest.mark.parametrize("value", [[0, 0, 2], [0, 1, 3], [0, 1, -1], [[0, 1], [1, 1]]])
+def test_a_start_that_is_no_permutation_is_an_error(value):
+    with pytest.raises(ValueError, match="off the support of x"):
+        jm.kernel(lambda x: 0.0, jm.Permute(), jm.permutation).init(value)
+
+
+@pytest.mark.parametrize(
+    "sampler, support, value, message",
+    [
+        (jm.Metropolis(1.0), jm.permutation, [0, 1], "Use jm.Permute"),
+        (jm.Enumerate(), jm.permutation, [0, 1], "Use jm.Permute"),
+        (jm.Gibbs(jm.Metropolis(1.0)), jm.permutation, [0, 1], "Use jm.Permute"),
+        (jm.Permute(), jm.integer(0, 1), [0, 1], "not jm.permutation"),
+        (jm.Permute(), jm.permutation, [0.0, 1.0], "vector of integers"),
+        (jm.Permute(), jm.permutation, np.zeros(300, np.uint8), "cannot hold 299"),
+    ],
+)
+def test_permutations_go_with_their_own_sampler(sampler, support, value, message):
+    with pytest.raises(ValueError, match=message):
+        jm.kernel(lambda x: 0.0, sampler, support).init(value)
+
+
+def test_permutations_of_every_size_beside_a_continuous_leaf():
+    def logdensity(p):
+        fixed = (p["rows"] == jnp.arange(3)).sum(1) @ jnp.array([0.7, -0.4])
+        return fixed + stats.norm.logpdf(p["x"], p["pair"][0])
+
+    init = {"x": 0.0, "one": [0], "pair": [0, 1], "rows": np.array([[0, 1, 2]] * 2, np.uint8)}
+    support = dict.fromkeys(["one", "pair", "rows"], jm.permutation)
+    draws = jm.sample(key(), logdensity, init, support=support, draws=4000).draws
+    assert (np.sort(draws["rows"]) == np.arange(3)).all() and draws["rows"].dtype == np.uint8
+    # Of the six orders, one fixes three entries, three fix one, and two fix none.
+    odds = np.exp([0.7, -0.4])
+    expected = (3 * odds**3 + 3 * odds) / (odds**3 + 3 * odds + 2)
+    assert_mean((draws["rows"] == np.arange(3)).sum(-1), expected, 0.06)
+    assert_mean(draws["x"], 0.5, 0.1)
+
+
 def test_every_support_in_one_posterior():
     def logdensity(p):
         return (

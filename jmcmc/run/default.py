@@ -12,7 +12,7 @@ from jmcmc.core.model import Model
 from jmcmc.core.pytree import PyTree, is_float, leaf_names
 from jmcmc.core.sampler import Sampler
 from jmcmc.core.staging import Program
-from jmcmc.core.support import Real
+from jmcmc.core.support import Permutation, Real
 from jmcmc.core.target import Target, Undeclared
 from jmcmc.samplers.cycle import Cycle
 from jmcmc.samplers.enumerate import Enumerate
@@ -20,6 +20,7 @@ from jmcmc.samplers.fitted import FittedMetropolis
 from jmcmc.samplers.gibbs import Gibbs
 from jmcmc.samplers.hmc import HMC
 from jmcmc.samplers.metropolis import Metropolis
+from jmcmc.samplers.permute import Permute
 
 _MOST_ENUMERATED = 4096
 _MOST_ENUMERATED_BY_CALLS = 8
@@ -36,7 +37,7 @@ def refuse_undeclared(support: PyTree, position: PyTree) -> None:
             raise ValueError(
                 f"{name} starts as {leaf.dtype}, which can be read two ways. If it is continuous, "
                 "start it at a float, such as 0.0. If it is discrete, give it a support: "
-                "jm.integer(low, high) or jm.discrete(values)."
+                "jm.integer(low, high), jm.discrete(values) or jm.permutation."
             )
 
 
@@ -53,7 +54,9 @@ def default_sampler(target: Target, position: PyTree) -> Sampler:
     most = _MOST_ENUMERATED_BY_CALLS if boxes_in(target) else _MOST_ENUMERATED
     pairs: list[Any] = target.leaves(position)
     for number, (name, (support, leaf)) in enumerate(zip(leaf_names(position), pairs, strict=True)):
-        if support.is_discrete:
+        if isinstance(support, Permutation):
+            kind = "permutation"
+        elif support.is_discrete:
             kind = "finite" if (support.count or np.inf) <= most else "countable"
         # A flat density on a constrained leaf still has the Jacobian's gradient.
         elif slopes is not None and (slopes[number] or not isinstance(support, Real)):
@@ -70,7 +73,7 @@ def default_sampler(target: Target, position: PyTree) -> Sampler:
             return Cycle(Metropolis(), times=times) if times > 1 else FittedMetropolis()
         if kind == "countable":
             return Gibbs(Cycle(Metropolis(), times=4))
-        return HMC() if kind == "smooth" else Enumerate()
+        return {"smooth": HMC, "finite": Enumerate, "permutation": Permute}[kind]()
 
     if len(kinds) == 1:
         return sampler_for(*kinds)

@@ -15,6 +15,7 @@ from jmcmc.core.support import real
 from jmcmc.core.target import Target
 from jmcmc.samplers.combinator import Walk, enter, in_order, repeat, take_turn
 from jmcmc.samplers.conditional import Conditional
+from jmcmc.samplers.leaves import named_supports, refuse_permutation
 from jmcmc.samplers.proposals import Proposal
 
 
@@ -97,7 +98,8 @@ class Coordinatewise(Sampler):
                 "Gibbs(Conditional(draw)) cannot tell draw which coordinate to update. Name the "
                 "blocks: Gibbs({'a': Conditional(draw_a), 'b': Conditional(draw_b)})."
             )
-        for name, (support, _) in zip(target.names(position), target.leaves(position), strict=True):
+        for name, support in named_supports(target, position):
+            refuse_permutation(self, name, support)
             if not support.is_entrywise and any(isinstance(part, Proposal) for part in inner):
                 raise ValueError(
                     f"The entries of {name} constrain each other, so your proposal cannot move "

@@ -12,6 +12,8 @@ from jmcmc.core.sampler import Sampler
 from jmcmc.core.state import Fault, Info, State
 from jmcmc.core.support import Countable
 from jmcmc.core.target import Target
+from jmcmc.samplers.leaves import leaf_block, named_supports, refuse_permutation
+from jmcmc.samplers.locality import Locality, Shares
 
 MAX_VALUES = 1 << 20
 # Values are scored this many scalar operations at a time, which bounds the memory.
@@ -19,13 +21,18 @@ _BATCH_COST = 1 << 20
 
 
 class Enumerate(Sampler):
-    """Weigh every value that an entry can take, and draw one. Entries take their turns in order.
+    """Weigh every value that an entry can take, and draw one. A step redraws each entry once.
 
     Each leaf needs a finite support: `jm.discrete(values)`, `jm.integer(low, high)`, or booleans.
+
+    Entries that the traced log-density shows to be independent given the rest, such as the labels
+    of a mixture or alternate pixels of an image, are redrawn together. Others take turns, at an
+    evaluation of the log-density for each value of each entry.
     """
 
     def bind(self, target: Target, position: PyTree) -> Self:
-        for name, (support, _) in zip(target.names(position), target.leaves(position), strict=True):
+        for name, support in named_supports(target, position):
+            refuse_permutation(self, name, support)
             count = support.count if isinstance(support, Countable) else None
             if count is None:
                 raise ValueError(
@@ -40,46 +47,86 @@ class Enumerate(Sampler):
         return super().bind(target, position)
 
     def effort(self, target: Target, position: PyTree) -> int:
-        pairs: list[Any] = target.leaves(position)
-        return sum(support.count * leaf.size for support, leaf in pairs)
+        def of_leaf(number: int) -> int:
+            own, leaf, _ = leaf_block(target, position, number)
+            locality = Locality.of(own, leaf)
+            return own.support.count * (locality.structure.rounds if locality else leaf.size)
+
+        return sum(map(of_leaf, range(len(jax.tree.leaves(position)))))
 
     def warmup_steps(self, target: Target, position: PyTree, chains: int) -> int:
         return 200
 
     def step(self, key: jax.Array, target: Target, state: State) -> State:
         state = state.replace(info=Info.of(True, 1))
-        for number, leaf in enumerate(jax.tree.leaves(state.position)):
-
-            def update(index: jax.Array, state: State, number: int = number) -> State:
-                entry, value, put = target.entry(state.position, number, index)
-                new = _draw(random.fold(key, index, number), entry, state.replace(position=value))
-                return new.replace(position=put(new.position))
-
-            if leaf.size == 1:
-                state = update(jnp.int32(0), state)
-            elif leaf.size:
-                state = jax.lax.fori_loop(0, leaf.size, update, state)
+        for number in range(len(jax.tree.leaves(state.position))):
+            own, leaf, put = leaf_block(target, state.position, number)
+            if leaf.size and own.support.count > 1:
+                inner, locality = state.replace(position=leaf), Locality.of(own, leaf)
+                if locality:
+                    inner = _together(random.fold(key, 0, number), own, inner, locality)
+                else:
+                    inner = _in_turn(random.fold(key, 0, number), own, inner)
+                state = inner.replace(position=put(inner.position))
         return state
+
+
+def _in_turn(key: jax.Array, target: Target, state: State) -> State:
+    def update(index: jax.Array, state: State) -> State:
+        entry, value, put = target.entry(state.position, 0, index)
+        new = _draw(random.fold(key, index), entry, state.replace(position=value))
+        return new.replace(position=put(new.position))
+
+    if state.position.size == 1:
+        return update(jnp.int32(0), state)
+    return jax.lax.fori_loop(0, state.position.size, update, state)
 
 
 def _draw(key: jax.Array, target: Target, state: State) -> State:
     """Redraw one scalar. Its present value's weight is known, so only the others are evaluated."""
     support, current = target.support, state.position
-    if support.count == 1:
-        return state
     others = jnp.arange(support.count - 1, dtype=np.int32)
     ranks = others + (others >= support.rank(current))
 
     def weigh(rank: jax.Array) -> jax.Array:
         value = support.value(rank)
-        return target.evaluate(value.astype(current.dtype), current, support.contains(value))[1]
+        return target.evaluate(value.astype(current.dtype), current, support.has(rank))[1]
 
     logits = jax.lax.map(weigh, ranks, batch_size=max(_BATCH_COST // max(target.cost, 1), 1))
     logits = jnp.append(logits, state.logdensity)
-    faults = Fault.INFINITE.when((logits == np.inf).any()) | Fault.BAD_WEIGHTS.when(
-        jnp.isnan(logits).any() | (logits == -np.inf).all()
-    )
+    faults = _faults(logits.max())
     choice = jnp.where(faults == 0, random.categorical(key, logits), len(others))
     value = support.value(choice + (choice >= support.rank(current))).astype(current.dtype)
     position = jnp.where(choice == len(others), current, value)
     return state.replace(position=position, logdensity=logits[choice]).flagged(faults)
+
+
+def _together(key: jax.Array, target: Target, state: State, locality: Locality) -> State:
+    """Redraw sets of independent entries. Each entry's values race on exponential clocks."""
+    support, dtype = target.support, state.logdensity.dtype
+
+    def update(chosen: jax.Array, shares: Shares, state: State) -> State:
+        current = state.position
+
+        def race(rank: jax.Array, leader: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
+            best, winner = leader
+            runs = chosen & support.has(rank)
+            trial = jnp.where(runs, support.value(rank).astype(current.dtype), current)
+            time = random.exponential(key, current.shape, dtype, rank) + jnp.finfo(dtype).tiny
+            speed = jnp.where(runs, shares(trial) - jnp.log(time), -np.inf)
+            return jnp.maximum(best, speed), jnp.where(speed > best, trial, winner)
+
+        nobody = jnp.full(current.shape, -np.inf, dtype), current
+        best, winner = jax.lax.fori_loop(np.int32(0), np.int32(support.count), race, nobody)
+        position = jnp.where(jnp.isfinite(best), winner, current)
+        return state.replace(position=position).flagged(_faults(jnp.where(chosen, best, 0)))
+
+    state = locality.sweep(update, state)
+    logdensity = target(state.position)
+    return state.replace(logdensity=logdensity).flagged(_faults(logdensity))
+
+
+def _faults(highest: jax.Array) -> jax.Array:
+    """From the highest log-weight of each entry, which is NaN if any is."""
+    hopeless = ~(highest > -np.inf)
+    return Fault.INFINITE.when((highest == np.inf).any()) | Fault.BAD_WEIGHTS.when(hopeless.any())

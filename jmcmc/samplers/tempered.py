@@ -22,7 +22,7 @@ from jmcmc.core.sampler import (
     moves,
 )
 from jmcmc.core.state import Info, State
-from jmcmc.core.support import Real
+from jmcmc.core.support import Permutation, Real
 from jmcmc.core.target import Target, float_dtype
 from jmcmc.samplers import settings
 from jmcmc.samplers.leaps import Leaps, Sighting, sighting
@@ -386,8 +386,11 @@ def _flagged_within(info: Info, faults: jax.Array) -> Info:
 
 def _sizes(target: Target, position: PyTree) -> tuple[int, int]:
     """How many coordinates are unbounded or continuous, and how many take finitely many values."""
-    finite = sum(leaf.size for s, leaf in target.leaves(position) if getattr(s, "count", None))
-    return target.dimension(position) - finite, finite
+    pairs = target.leaves(position)
+    finite = sum(leaf.size for s, leaf in pairs if getattr(s, "count", None))
+    orders = [leaf for s, leaf in pairs if isinstance(s, Permutation)]
+    bits = sum(leaf.size * leaf.shape[-1].bit_length() for leaf in orders)
+    return target.dimension(position) - finite - sum(leaf.size for leaf in orders), finite + bits
 
 
 def _dtype(target: Target, position: PyTree) -> np.dtype:

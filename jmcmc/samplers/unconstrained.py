@@ -10,6 +10,7 @@ from jmcmc.core.pytree import PyTree, namespace
 from jmcmc.core.sampler import Sampler
 from jmcmc.core.state import State
 from jmcmc.core.target import Point, Target, Undeclared, as_float, float_dtype
+from jmcmc.samplers.leaves import named_supports, refuse_permutation
 
 
 class Unconstrained(Sampler):
@@ -27,7 +28,8 @@ class Unconstrained(Sampler):
         return jax.tree.map(lambda _, support: not support.is_discrete, position, target.support)
 
     def bind(self, target: Target, position: PyTree) -> Self:
-        for name, (support, _) in zip(target.names(position), target.leaves(position), strict=True):
+        for name, support in named_supports(target, position):
+            refuse_permutation(self, name, support)
             if support.is_discrete and not self.moves_discrete:
                 raise ValueError(
                     f"{type(self).__name__} moves continuous leaves, but {name} is discrete. Give "

@@ -1,0 +1,131 @@
+"""A traced log-density as one flat list of operations, which knows what depends on a leaf."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+# Operations that only call a function, and the parameter that holds it.
+_CALLS = {
+    "jit": "jaxpr",
+    "checkpoint": "jaxpr",
+    "remat2": "jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """An array in the program.
+
+    Attributes:
+        aval: its shape and dtype.
+        varies: whether it depends on the leaf.
+        known: whether the program alone determines it, with no data and no leaf.
+    """
+
+    aval: Any
+    varies: bool
+    known: bool
+
+
+class Operation(NamedTuple):
+    primitive: Any
+    params: dict[str, Any]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    def __call__(self, *operands: Any, **changes: Any) -> list[Any]:
+        params = self.primitive.get_bind_params({**self.params, **changes})
+        results = self.primitive.bind(*operands, **params)
+        return results if self.primitive.multiple_results else [results]
+
+
+class Trace:
+    """A function of some data and then one leaf. Calls are opened up, and repeats are shared."""
+
+    def __init__(self, closed: Any) -> None:
+        *data, leaf = closed.in_avals
+        self.data = [Value(aval, varies=False, known=False) for aval in data]
+        self.leaf = Value(leaf, varies=True, known=False)
+        self.operations: list[Operation] = []
+        self._constants: dict[Value, Any] = {}
+        self._seen: dict[Any, Any] = {}
+        (self.result,) = self._read(closed, [*self.data, self.leaf])
+
+    def leading_to(self, wanted: Iterable[Value]) -> list[Operation]:
+        """The operations that it takes to compute `wanted`, in order."""
+        needed, found = set(wanted), []
+        for operation in reversed(self.operations):
+            if not needed.isdisjoint(operation.outputs):
+                needed.update(operation.inputs)
+                found.append(operation)
+        return found[::-1]
+
+    def evaluate(self, wanted: Iterable[Value], *arguments: Any) -> dict[Value, Any]:
+        """The arrays of `wanted` and of all that leads to them, given the data and the leaf.
+
+        Arguments that are not needed may be left off the end.
+        """
+        arrays = self._constants | dict(zip([*self.data, self.leaf], arguments, strict=False))
+        for operation in self.leading_to(wanted):
+            results = operation(*(arrays[value] for value in operation.inputs))
+            arrays.update(zip(operation.outputs, results, strict=True))
+        return arrays
+
+    def _read(self, closed: Any, arguments: Iterable[Value]) -> tuple[Value, ...]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        values = dict(zip(jaxpr.invars, arguments, strict=True))
+        for var, array in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+            values[var] = self._constant(var.aval, array, id(array))
+
+        def value_of(atom: Any) -> Value:
+            if isinstance(atom, core.Literal):
+                return self._constant(atom.aval, atom.val, np.asarray(atom.val).tobytes())
+            return values[atom]
+
+        for equation in jaxpr.eqns:
+            outputs = self._add(equation, tuple(map(value_of, equation.invars)))
+            values.update(zip(equation.outvars, outputs, strict=True))
+        return tuple(map(value_of, jaxpr.outvars))
+
+    def _constant(self, aval: Any, array: Any, identity: Any) -> Value:
+        value = self._seen.setdefault((aval, identity), Value(aval, varies=False, known=True))
+        self._constants[value] = array
+        return value
+
+    def _add(self, equation: Any, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+        primitive, params = equation.primitive, equation.params
+        if primitive.name in _CALLS:
+            return self._read(params[_CALLS[primitive.name]], inputs)
+        if primitive.name == "dot_general" and (opened := _inner_product(equation, inputs)):
+            return self._read(opened, inputs)
+        key = primitive, tuple(params.items()), inputs
+        if key not in self._seen:
+            varies, known = any(v.varies for v in inputs), all(v.known for v in inputs)
+            self._seen[key] = tuple(Value(var.aval, varies, known) for var in equation.outvars)
+            self.operations.append(Operation(primitive, params, inputs, self._seen[key]))
+        return self._seen[key]
+
+
+def _inner_product(equation: Any, inputs: tuple[Value, ...]) -> Any:
+    """A product such as `x[1:] @ x[:-1]` as a multiplication and a sum, which shows its terms."""
+    summed, batched = equation.params["dimension_numbers"]
+    orders = [(*kept, *lost) for kept, lost in zip(batched, summed, strict=True)]
+    if not all(value.varies and value.aval.ndim == len(orders[0]) for value in inputs):
+        return None
+    dtype = equation.outvars[0].aval.dtype
+
+    def product(*pair: jax.Array) -> jax.Array:
+        left, right = (x.transpose(o).astype(dtype) for x, o in zip(pair, orders, strict=True))
+        return (left * right).sum(tuple(range(len(batched[0]), left.ndim)), dtype)
+
+    return jax.make_jaxpr(product)(*(value.aval for value in inputs))
