@@ -3,7 +3,7 @@
 from jmcmc import diagnostics, spins, testing
 from jmcmc.core.accept import accept
 from jmcmc.core.blackbox import blackbox
-from jmcmc.core.errors import SamplingError, SamplingWarning
+from jmcmc.core.errors import CheckpointError, SamplingError, SamplingWarning
 from jmcmc.core.kernel import Kernel, kernel
 from jmcmc.core.pytree import static
 from jmcmc.core.sampler import Sampler
@@ -25,6 +25,7 @@ from jmcmc.gradients.estimate import Estimate
 from jmcmc.gradients.expectation import expectation, relative_log_normalizer
 from jmcmc.gradients.normalizer import log_normalizer
 from jmcmc.markov import MarkovChain
+from jmcmc.run.checkpoint.report import load
 from jmcmc.run.result import Result
 from jmcmc.run.sample import sample, warmup
 from jmcmc.samplers.conditional import Conditional
@@ -47,6 +48,7 @@ __all__ = [
     "HMC",
     "MALA",
     "NUTS",
+    "CheckpointError",
     "Chromatic",
     "Conditional",
     "Cycle",
@@ -83,6 +85,7 @@ __all__ = [
     "integer",
     "interval",
     "kernel",
+    "load",
     "log_normalizer",
     "ordered",
     "permutation",

@@ -17,3 +17,7 @@ class SamplingWarning(UserWarning):
 
 class StartError(SamplingError, ValueError):
     """Sampling cannot begin at `init`. The argument or the model may be at fault."""
+
+
+class CheckpointError(SamplingError, ValueError):
+    """A checkpoint folder cannot be used. Nothing in it has been changed."""

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jmcmc.core.keys import to_bits
 from jmcmc.core.pytree import Frozen, PyTree, is_float, static
 
 _JAX_SOURCE = os.path.dirname(jax.__file__)
@@ -109,9 +110,7 @@ def digest(array: Any) -> Hashable:
     """Something that is equal only for equal arrays."""
     if isinstance(array, jax.core.Tracer):
         return object()
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-        array = jax.random.key_data(array)
-    return hashlib.sha256(np.asarray(array).tobytes()).digest()
+    return hashlib.sha256(np.asarray(to_bits(array)).tobytes()).digest()
 
 
 def _on_device(array: Any) -> Any:

@@ -94,6 +94,40 @@ def statistics(running: Running, anchor: ArrayLike | None = None) -> summary.Sta
     return dispatch(_statistics, running, summary.as_anchor(anchor, running.origin.shape))
 
 
+def resize(running: Running, total_draws: int) -> Running:
+    """The same draws, of a run that is to end after `total_draws` instead. Needs real values."""
+    old = jax.device_get(running)
+    ends = np.cumsum(old.counts, dtype=np.int64)
+    if total_draws < ends[-1]:
+        raise ValueError(f"total_draws is {total_draws}, but {ends[-1]} draws are in already.")
+    if total_draws == old.sizes.sum():
+        return running
+    fresh = start(*old.origin.shape, old.origin.dtype, total_draws)
+    # Batches can be joined but not split, so each new end moves to the nearest old one. A last
+    # batch much shorter than the others would be mistaken for poor mixing.
+    cuts = np.append(0, ends[(old.counts == old.sizes) & (total_draws - ends >= old.sizes / 2)])
+    wanted = np.cumsum(fresh.sizes, dtype=np.int64)
+    nearest = cuts[abs(cuts[:, None] - wanted).argmin(0)]
+    edges = np.unique([0, *np.where(wanted < ends[-1], nearest, wanted)])
+    if len(edges) < 3:
+        return running  # With no two halves to compare, it stays a run that is not complete.
+
+    counts = np.diff(np.minimum(edges, ends[-1]))
+    offsets, spreads = np.zeros((2, len(counts), *old.origin.shape), old.origin.dtype)
+    homes = np.searchsorted(edges, ends) - 1
+    for batch in np.flatnonzero(counts):
+        joined = (homes == batch) & (old.counts > 0)
+        parts = old.offsets[joined], old.spreads[joined], old.counts[joined].astype(offsets.dtype)
+        with np.errstate(all="ignore"):
+            offsets[batch], spreads[batch] = _combine(np, *parts)
+    last, nothing = max(homes[-1], 0), fresh.origin
+    count = offsets.dtype.type(counts[last])
+    total, squares = offsets[last] * count, np.sign(spreads[last]) * count
+    still_open = _Open((total, nothing), (squares, nothing), unit=spreads[last])
+    sizes = np.diff(edges).astype(np.int32)
+    return Running(sizes, counts.astype(np.int32), old.origin, offsets, spreads, still_open)
+
+
 def _add(pair: tuple[Array, Array], term: Array) -> tuple[Array, Array]:
     """Kahan's compensated sum."""
     value, lost = pair

@@ -1,17 +1,22 @@
 """Engines run one chain's step for many steps and many chains. They know no sampler."""
 
+import functools
 from typing import Any
 
-from jmcmc.engines import fused, scan
+from jax.sharding import Mesh
+
+from jmcmc.engines import fused, scan, sharded
 from jmcmc.engines.job import Engine, Job
 
 __all__ = ["Engine", "Job", "run"]
 
 
-def run(job: Job, engine: str = "auto") -> tuple[Any, Any, Engine]:
-    """Do `job`, and say which engine did. Call it under `jax.jit`."""
+def run(job: Job, engine: str = "auto", mesh: Mesh | None = None) -> tuple[Any, Any, Engine]:
+    """Do `job`, over `mesh` if there is one, and say which engine did. Call it under `jax.jit`."""
     if engine not in ("auto", "scan", "fused"):
         raise ValueError(f'engine must be "auto", "scan" or "fused", not {engine!r}.')
+    if mesh is not None:
+        return sharded.run(functools.partial(run, engine=engine), job, mesh)
     if engine == "scan":
         return *scan.run(job), Engine("scan", "asked for")
     try:

@@ -28,10 +28,12 @@ class Job(NamedTuple):
 @jax.tree_util.register_static
 @dataclass(frozen=True, eq=False)
 class Engine:
-    """Which engine ran, and why. It compares equal to its name."""
+    """Which engine ran, why, and on how many devices. It compares equal to its name."""
 
     name: str
     reason: str
+    # Not compared, so that results have one structure inside and outside `jit`.
+    devices: int = 1
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Engine):
@@ -42,4 +44,5 @@ class Engine:
         return hash(self.name)
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.reason})"
+        shared = f" on {self.devices} devices" if self.devices > 1 else ""
+        return f"{self.name} ({self.reason}){shared}"

@@ -22,8 +22,8 @@ from jmcmc.gradients.jackknife import Jackknife
 from jmcmc.gradients.jumps import Model
 from jmcmc.gradients.transport import check_size
 from jmcmc.run import health
+from jmcmc.run.execute import run
 from jmcmc.run.result import Result
-from jmcmc.run.sample import run
 from jmcmc.run.setup import Setup, prepare
 from jmcmc.samplers import settings
 
@@ -130,6 +130,8 @@ def begin(
     keep: None = None,
     store: bool = True,
     engine: str = "auto",
+    checkpoint: Any = None,
+    mesh: Any = None,
     progress: bool | None = None,
 ) -> tuple[Setup, Callable[[], Result]]:
     """Check the arguments. The function that comes back does the sampling."""
@@ -143,7 +145,9 @@ def begin(
     earlier = getattr(init, "result", init)
     if isinstance(earlier, Result) and sampler is None:
         carry.refuse_stale_moves(earlier)
-    setup = prepare(key, logdensity, earlier, sampler, support, chains, warmup, engine)
+    setup = prepare(
+        key, logdensity, earlier, sampler, support, chains, warmup, engine, mesh, checkpoint
+    )
     count = setup.chains * settings.whole(draws, "draws")
     if not 2 <= count < 2**31:
         raise ValueError(f"An estimate needs from 2 to 2**31 draws in all, but got {count}.")
@@ -156,7 +160,13 @@ def begin(
         start = carry.follow_supports(start, earlier)
     # In a training loop, sorting each step's draws for R-hat would cost more than making them.
     setup = setup._replace(ranked=bool(setup.warmup) or not isinstance(earlier, Result))
-    return setup, lambda: run(setup._replace(start=start), draws, thin, None, True, progress)
+
+    def finish() -> Result:
+        result = run(setup._replace(start=start), draws, thin, None, True, progress)
+        # A checkpoint may have left them on disk.
+        return result.replace(draws=jax.tree.map(jnp.asarray, result.draws))
+
+    return setup, finish
 
 
 def _averageable(value: PyTree, transport: bool) -> PyTree:

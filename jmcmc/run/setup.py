@@ -1,6 +1,7 @@
 """Turn what the user gave into a bound kernel and a start for each chain."""
 
 import functools
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,8 @@ from jmcmc.core.pytree import PyTree, as_arrays, namespace
 from jmcmc.core.sampler import Sampler, check_sampler
 from jmcmc.core.staging import Staged, stage
 from jmcmc.core.target import fit_dtypes, resolve_support
+from jmcmc.run.checkpoint.folder import as_folder
+from jmcmc.run.checkpoint.recalled import Recalled
 from jmcmc.run.default import default_sampler, refuse_undeclared
 from jmcmc.run.result import Result
 from jmcmc.samplers import settings
@@ -45,6 +48,9 @@ class Setup(NamedTuple):
     warmup: int
     shared_start: bool
     engine: str
+    # The devices and the folder that the user asked for.
+    devices: tuple[Any, ...] | None
+    checkpoint: Path | None
     # Whether R-hat and ESS are by ranks.
     ranked: bool = True
 
@@ -66,6 +72,8 @@ def prepare(
     chains: int | None,
     warmup: int | None,
     engine: str,
+    mesh: Any = None,
+    checkpoint: Any = None,
 ) -> Setup:
     """Check the arguments that `jm.sample` and `jm.warmup` share. Nothing large is made yet."""
     key = random.as_key(key)
@@ -75,6 +83,8 @@ def prepare(
         chains = settings.whole(chains, "chains", most=random.MAX_CHAINS)
     if sampler is not None:
         check_sampler(sampler)
+    devices = None if mesh is None else _devices_in(mesh)
+    folder = None if checkpoint is None else as_folder(checkpoint)
     support = declared_support(logdensity, support)
     earlier = getattr(init, "result", init)
     carries_on = isinstance(earlier, Result)
@@ -82,9 +92,7 @@ def prepare(
     memory = earlier.state.memory if carries_on else None
     if carries_on:
         chains, positions, count = _earlier_chains(earlier, chains)
-        support = earlier.kernel.target.support if support is None else support
-        tuned = earlier.kernel.sampler
-        sampler = tuned if sampler is None else sampler.adopt(tuned)
+        sampler, support = _carried_on(earlier.kernel, sampler, support)
     else:
         chains = chains or _DEFAULT_CHAINS
         positions = _fresh_chains(key, init, chains)
@@ -116,9 +124,29 @@ def prepare(
     if engine == "auto" and on_accelerator and kernel.sampler.fills_device(kernel.target):
         engine = "scan"
     shared_start = not carries_on and not _is_function(init)
-    return Setup(
-        Start(kernel, key, positions, count, memory), example, chains, warmup, shared_start, engine
-    )
+    start = Start(kernel, key, positions, count, memory)
+    return Setup(start, example, chains, warmup, shared_start, engine, devices, folder)
+
+
+def _devices_in(mesh: Any) -> tuple[Any, ...]:
+    devices = tuple(np.ravel(getattr(mesh, "devices", mesh)))
+    are_devices = all(isinstance(device, jax.Device) for device in devices)
+    if not devices or not are_devices or len(set(devices)) < len(devices):
+        raise TypeError(
+            f"mesh must be a jax.sharding.Mesh, or a list of distinct devices such as "
+            f"jax.devices()[:2], but got {mesh!r}."
+        )
+    return devices
+
+
+def _carried_on(earlier: Kernel, sampler: Sampler | None, support: PyTree) -> tuple[Any, PyTree]:
+    """What the user has left out comes from the earlier run, if that still has it."""
+    if not isinstance(earlier.sampler, Recalled):
+        tuned = earlier.sampler if sampler is None else sampler.adopt(earlier.sampler)
+        return tuned, earlier.target.support if support is None else support
+    if support is None and earlier.sampler.had_supports:
+        raise ValueError("A run from jm.load has no model. Give its support= again.")
+    return sampler, support
 
 
 def example_of(positions: PyTree) -> PyTree:
@@ -128,6 +156,8 @@ def example_of(positions: PyTree) -> PyTree:
 
 def _earlier_chains(earlier: Result, chains: int | None) -> tuple[int, PyTree, Any]:
     counts = earlier.state.count
+    if earlier.state.position is None:
+        raise ValueError("init is an unfinished run. Make its call again, with its checkpoint=.")
     if counts.ndim != 1:
         raise ValueError("init holds a batch of runs. Carry it on under the same jax.vmap.")
     if chains not in (None, len(counts)):

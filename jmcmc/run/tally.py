@@ -12,6 +12,8 @@ from jmcmc.core.sampler import moves
 from jmcmc.core.state import Fault, State
 
 COUNTED = (Fault.NAN_PROPOSAL, Fault.DIVERGENT, Fault.TREE_DEPTH, Fault.AT_EDGE)
+# Past about this many steps, a float32 mean would round their contributions away.
+_LONGEST_MEAN = np.float32(2**18)
 
 
 class Tally(Frozen):
@@ -19,7 +21,7 @@ class Tally(Frozen):
 
     Attributes:
         turns: for each sampler inside the combinators, the steps in which it had a turn.
-        acceptance: its mean acceptance probability. A running mean, as a float32 sum would stall.
+        acceptance: its mean acceptance probability, which in very long runs favours recent steps.
         faults: all the `Fault` bits that it set.
         counts: how many steps had each fault in `COUNTED`.
         witness: the position and step count from which a NaN was last proposed.
@@ -51,9 +53,10 @@ class Tally(Frozen):
     def add(self, kernel: Kernel, before: State, after: State) -> Self:
         infos = [info for _, _, info in moves(kernel.sampler, after.info)]
         turns = [old + (info.steps > 0) for old, info in zip(self.turns, infos, strict=True)]
+        spans = [jnp.minimum(count.astype(np.float32), _LONGEST_MEAN) for count in turns]
         acceptance = [
-            mean + jnp.where(info.steps > 0, (info.acceptance - mean) / count.astype(np.float32), 0)
-            for mean, count, info in zip(self.acceptance, turns, infos, strict=True)
+            mean + jnp.where(info.steps > 0, (info.acceptance - mean) / span, 0)
+            for mean, span, info in zip(self.acceptance, spans, infos, strict=True)
         ]
         faults = [old | info.faults for old, info in zip(self.faults, infos, strict=True)]
         if after.logdensity is not None:

@@ -2,11 +2,12 @@
 
 import functools
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jmcmc import engines
 from jmcmc.adaptation import rescue, windows
@@ -16,8 +17,10 @@ from jmcmc.core.pytree import PyTree, is_traced, select, take
 from jmcmc.core.sampler import Window
 from jmcmc.core.start import check_starts
 from jmcmc.core.state import Fault, State
+from jmcmc.run.devices import Devices
+from jmcmc.run.keeper import Keeper, Warm
 from jmcmc.run.progress import Report
-from jmcmc.run.setup import Setup, Start
+from jmcmc.run.setup import Setup
 
 # Fractions of warm-up. Chains are spread once they have a scale, and rescued after they have had
 # time to come back, but early enough to forget it.
@@ -25,24 +28,6 @@ _SPREAD_AT = 0.25
 _RESCUE_FROM, _RESCUE_UNTIL = 0.3, 0.7
 _SHORTEST_TO_SPREAD = 100
 _SHORTEST_TO_JUDGE = 8
-
-
-class Warm(NamedTuple):
-    """What warm-up carries. All but `kernel` has a leading chain axis.
-
-    Attributes:
-        spread: positions further out, to go on from if the chains shared a start.
-        anchor: positions that the chains should have forgotten by the first draw.
-        restarted: which chains were taken out of a mode with no mass.
-    """
-
-    kernel: Kernel
-    states: State
-    notes: Any
-    spread: PyTree
-    anchor: PyTree
-    restarted: Any
-    faults: Any
 
 
 @jax.jit
@@ -64,14 +49,21 @@ def place(
     return jax.vmap(one)(positions, memories)
 
 
-def warm_up(setup: Setup, start: Start, stepwise: bool, report: Report) -> tuple[Warm, Kernel]:
+def warm_up(
+    setup: Setup, stepwise: bool, devices: Devices, keeper: Keeper, report: Report
+) -> tuple[Warm, Kernel]:
     """The chains after warm-up with the tuned kernel, and the kernel that `place` was given."""
-    kernel = start.kernel
+    start, kernel = setup.start, setup.start.kernel
     if setup.warmup:
         kernel = kernel.replace(sampler=kernel.sampler.begin_tuning(kernel.target, setup.example))
-    warm, valid = place(kernel, start.positions, start.steps_taken, start.memory)
-    check_starts(kernel.target, start.positions, warm.states, valid)
-    warm = warm._replace(kernel=kernel)
+
+    def placed(positions: PyTree, memories: Any) -> tuple[Warm, jax.Array]:
+        positions, memories = devices.split((positions, memories))
+        return devices.fetch(place(kernel, positions, start.steps_taken, memories))
+
+    fresh, valid = placed(start.positions, start.memory)
+    check_starts(kernel.target, start.positions, fresh.states, valid)
+    warm = keeper.resume_warmup(fresh._replace(kernel=kernel))
     if not setup.warmup:
         return warm, kernel
 
@@ -83,14 +75,20 @@ def warm_up(setup: Setup, start: Start, stepwise: bool, report: Report) -> tuple
     spreads = setup.shared_start and setup.chains > 1 and setup.warmup >= _SHORTEST_TO_SPREAD
     spread_at = int(np.searchsorted(ends, _SPREAD_AT * setup.warmup)) if spreads else 0
     stops = range(len(lengths) + 1) if stepwise else sorted({0, spread_at, len(lengths)})
+    # The target is passed apart, or each call would return a copy of the user's data.
+    shared = devices.share((kernel.target, start.key, start.steps_taken, ends))
 
     def stretch(warm: Warm, first: Any, last: Any, moved: Any) -> Warm:
-        return _windows(
-            warm, *moved, start.key, start.steps_taken, ends, first, last, rows, setup.engine
+        tuning = devices.share(warm.kernel.replace(target=None))
+        warm, moved = devices.split((warm._replace(kernel=None), moved))  # type: ignore[arg-type]
+        how = rows, setup.engine, devices.mesh
+        warm = devices.fetch(
+            _run_windows(*shared, warm._replace(kernel=tuning), *moved, first, last, *how)
         )
+        return warm._replace(kernel=warm.kernel.replace(target=kernel.target))
 
     def spread(warm: Warm, wanted: Any) -> tuple[State, Any]:
-        fresh, valid = place(kernel, warm.spread, start.steps_taken, warm.states.memory)
+        fresh, valid = placed(warm.spread, warm.states.memory)
         return fresh.states, valid if wanted is True else valid & wanted
 
     if is_traced(warm):
@@ -101,35 +99,30 @@ def warm_up(setup: Setup, start: Start, stepwise: bool, report: Report) -> tuple
 
         warm = jax.lax.fori_loop(0, 2, half, warm)
     else:
-        for first, last in itertools.pairwise(stops):
+        for first, last in itertools.pairwise(stops[keeper.windows :]):
             stay = warm.states, np.zeros(setup.chains, bool)
             moved = spread(warm, True) if spreads and first == spread_at else stay
             warm = stretch(warm, np.int32(first), np.int32(last), moved)
             report(int(ends[last] - ends[first]), warm.faults)
-    tuned = warm.kernel.replace(sampler=warm.kernel.sampler.end_tuning(), target=kernel.target)
-    return warm._replace(kernel=tuned), kernel
+            keeper.add_windows(warm, last, int(ends[last]))
+    tuned = devices.unpin(warm.kernel.sampler).end_tuning()
+    return warm._replace(kernel=kernel.replace(sampler=tuned)), kernel
 
 
-def _windows(warm: Warm, *arguments: Any) -> Warm:
-    # The target is passed apart, or each call would return a copy of the user's data.
-    target = warm.kernel.target
-    warm = _run_windows(target, warm._replace(kernel=warm.kernel.replace(target=None)), *arguments)
-    return warm._replace(kernel=warm.kernel.replace(target=target))
-
-
-@functools.partial(jax.jit, static_argnames=("rows", "engine"))
+@functools.partial(jax.jit, static_argnames=("rows", "engine", "mesh"))
 def _run_windows(
     target: Any,
-    warm: Warm,
-    moved: State,
-    take_moved: jax.Array,
     key: jax.Array,
     count: jax.Array,
     ends: jax.Array,
+    warm: Warm,
+    moved: State,
+    take_moved: jax.Array,
     first: jax.Array,
     last: jax.Array,
     rows: int,
     engine: str,
+    mesh: Mesh | None,
 ) -> Warm:
     """Windows `first` up to `last`, where window n ends after `ends[n + 1]` steps."""
     chains = jnp.arange(len(warm.faults), dtype=np.uint32)
@@ -142,7 +135,7 @@ def _run_windows(
         shared = kernel, key, count + ends[number].astype(np.uint32), window
         carry = chains, warm.states, warm.notes, warm.faults
         job = engines.Job(_explore, shared, carry, jnp.minimum(steps, rows), rows)
-        (_, states, notes, faults), (history, sites), _ = engines.run(job, engine)
+        (_, states, notes, faults), (history, sites), _ = engines.run(job, engine, mesh)
 
         restarted, spread = warm.restarted, states.position
         if sites is not None and len(chains) > 1:

@@ -1,0 +1,111 @@
+"""One run, from its set-up to its result: plan, warm up, draw and judge."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jmcmc.core import blackbox
+from jmcmc.core.callbacks import require_callable
+from jmcmc.core.errors import SamplingError
+from jmcmc.core.pytree import as_arrays, is_traced
+from jmcmc.core.seal import frozen, sealed
+from jmcmc.core.staging import Staged, stage
+from jmcmc.core.target import float_dtype
+from jmcmc.engines import Engine
+from jmcmc.run import coding, devices, health, judge, measure
+from jmcmc.run.checkpoint.saver import saving
+from jmcmc.run.draw import draw
+from jmcmc.run.keeper import Keeper
+from jmcmc.run.plan import make_plan
+from jmcmc.run.progress import Interrupted, bar
+from jmcmc.run.result import Result
+from jmcmc.run.setup import Setup, Start
+from jmcmc.run.warmup import warm_up
+from jmcmc.samplers import settings
+
+
+def run(
+    setup: Setup, draws: int, thin: int, keep: Any, store: bool, progress: bool | None
+) -> Result:
+    """The checked result of a run. Raises if it is invalid and that can be known."""
+    draws, thin = settings.whole(draws, "draws"), settings.whole(thin, "thin")
+    if setup.warmup + draws * thin >= 2**32 - 1:
+        raise ValueError(f"A chain takes under 2**32 steps, but got {draws * thin}. Add chains.")
+    if keep is not None:
+        require_callable(keep, "keep")
+    coded, record, decode = coding.encode(setup, keep)
+    if record is not None:
+        record = stage(lambda x, f=record: as_arrays(f(x), "What keep returns"), coded.example)
+        if not sum(leaf.size for leaf in jax.tree.leaves(record.shape())):
+            raise ValueError("keep must return at least one number.")
+    # Under a trace the calls come later, and a black box's failure is raised through XLA.
+    eager = not is_traced((coded.start, record, jnp.zeros(())))
+    with blackbox.watching(blackbox.boxes_in(coded.start.kernel) if eager else set()) as watch:
+        body = functools.partial(_run, coded, draws, thin, store, progress, watch, decode)
+        result = sealed(body, coded.start, record)
+    # Under `grad` alone the verdicts are known, and must still raise or warn.
+    result = result.replace(checks=frozen(result.checks))
+    if is_traced(result.checks):
+        return result
+    failures = {check.topic for check in result.checks if check.failed}
+    if "MISTRANSLATED" in failures and setup.engine == "auto" and setup.checkpoint is None:
+        result = run(setup._replace(engine="scan"), draws, thin, keep, store, progress)
+        return result.replace(engine=Engine("scan", "the fused engine disagreed with JAX"))
+    if result.failed(health.INVALID):
+        raise SamplingError(" ".join(result.sentences(health.INVALID)), result)
+    if judge.INTERRUPTED in failures:
+        raise Interrupted(result)
+    return result
+
+
+def _run(
+    setup: Setup,
+    draws: int,
+    thin: int,
+    store: bool,
+    progress: bool | None,
+    watch: blackbox.Watch,
+    decode: Callable[[Result], Result],
+    start: Start,
+    keep: Staged | None,
+) -> Result:
+    setup, traced = setup._replace(start=start), is_traced((start, keep, jnp.zeros(())))
+    if traced and setup.checkpoint is not None:
+        raise ValueError(
+            "A checkpoint is written as the run goes, which cannot be done under jit, vmap or "
+            "shard_map. Call jm.sample outside them: it compiles itself."
+        )
+    where = devices.choose(setup, traced)
+    shape = setup.example if keep is None else keep.shape()
+    plan = make_plan(setup, shape, draws, thin, store, bool(progress), where.shards)
+    is_quick = not plan.stepwise and plan.capacity == draws and not progress
+    if traced or is_quick or not where.leads:
+        progress = False
+    rehearsal = None
+    if store and not traced and setup.checkpoint is None and where.shards == 1:
+        size = setup.chains, draws, sum(leaf.size for leaf in jax.tree.leaves(shape))
+        rehearsal = measure.rehearse(size, float_dtype(shape), jax.enable_x64.value, setup.ranked)
+
+    keeping: Any = contextlib.nullcontext(Keeper(draws))
+    if setup.checkpoint is not None:
+        keeping = saving(setup.checkpoint, setup, plan, keep, where)
+    with keeping as keeper:
+        steps_done = keeper.warm_steps + keeper.count * thin
+        with bar(setup.warmup + draws * thin, steps_done, progress) as report:
+            warm, placing = warm_up(setup, plan.stepwise, where, keeper, watch.checking(report))
+            drawn = draw(
+                *(warm.kernel, keep, start.key, warm.states, plan, setup.engine),
+                *(where, keeper, report, watch.has_failed),
+            )
+        ending = judge.Ending(warm, drawn, keeper.records(), keeper.count)
+        if watch.has_failed(drawn):
+            watch.raise_failure(judge.before_failure(ending, plan))
+        if rehearsal:
+            rehearsal.result()
+        result = decode(judge.result(ending, setup, plan, keep, placing))
+        keeper.finish(result)
+    return result
