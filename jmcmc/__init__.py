@@ -1,6 +1,7 @@
 """Markov chain Monte Carlo in JAX."""
 
 from jmcmc import diagnostics, spins, testing
+from jmcmc.bridges import from_numpyro
 from jmcmc.core.accept import accept
 from jmcmc.core.blackbox import blackbox
 from jmcmc.core.errors import CheckpointError, SamplingError, SamplingWarning
@@ -24,7 +25,7 @@ from jmcmc.gradients.derivative import derivative
 from jmcmc.gradients.estimate import Estimate
 from jmcmc.gradients.expectation import expectation, relative_log_normalizer
 from jmcmc.gradients.normalizer import log_normalizer
-from jmcmc.markov import MarkovChain
+from jmcmc.markov import FittedChain, MarkovChain
 from jmcmc.run.checkpoint.report import load
 from jmcmc.run.result import Result
 from jmcmc.run.sample import sample, warmup
@@ -55,6 +56,7 @@ __all__ = [
     "EllipticalSlice",
     "Enumerate",
     "Estimate",
+    "FittedChain",
     "FittedMetropolis",
     "Gibbs",
     "Independence",
@@ -82,6 +84,7 @@ __all__ = [
     "diagnostics",
     "discrete",
     "expectation",
+    "from_numpyro",
     "integer",
     "interval",
     "kernel",

@@ -19,7 +19,7 @@ from jmcmc.core.target import float_dtype
 from jmcmc.diagnostics import running as sums
 from jmcmc.run.devices import Devices
 from jmcmc.run.keeper import Drawn, Keeper
-from jmcmc.run.measure import side_by_side
+from jmcmc.run.measure import absorb, side_by_side
 from jmcmc.run.plan import UNROLL, Plan
 from jmcmc.run.progress import Report, deferring_interrupt
 from jmcmc.run.tally import Tally
@@ -54,9 +54,9 @@ def draw(
         carry, records, used = devices.fetch(
             _piece(*shared, *carry, count, capacity, plan.store, engine, devices.mesh)
         )
-        if plan.store:
-            return Drawn(*carry, None, used), records
-        return Drawn(*carry, sums.update(drawn.running, records, count), used), None
+        if plan.store or has_failed(carry):
+            return Drawn(*carry, drawn.running, used), records if plan.store else None
+        return Drawn(*carry, absorb(drawn.running, records, count), used), None
 
     if traced:
         return _all_at_once(advance, drawn, plan.draws, capacity, keeper)

@@ -22,6 +22,9 @@ _READ_VALUES = 1 << 21
 _HELD_VALUES = 1 << 22
 _FEWEST_FOR_QUANTILES = 400
 
+# Running statistics can be many times the size of a piece, so they are changed in place.
+absorb = jax.jit(sums.update, donate_argnums=0)
+
 
 def statistics(
     draws: PyTree, running: sums.Running | None, anchor: PyTree = None, ranked: bool = True
@@ -67,7 +70,7 @@ def _in_one_pass(leaves: list[Any], anchor: Any) -> diagnostics.Statistics:
     for first in range(0, count, rows):
         taken = min(rows, count - first)
         block[:, :taken] = side_by_side([leaf[:, first : first + taken] for leaf in leaves], 2)
-        running = jax.block_until_ready(sums.update(running, block, taken))
+        running = jax.block_until_ready(absorb(running, block, taken))
         spaced = block[:, -first % stride : taken : stride].transpose(2, 0, 1)
         held[..., math.ceil(first / stride) :][..., : spaced.shape[2]] = spaced
     found = jax.device_get(sums.statistics(running, anchor))

@@ -169,11 +169,13 @@ def _earlier_chains(earlier: Result, chains: int | None) -> tuple[int, PyTree, A
 
 def _is_function(init: Any) -> bool:
     """A callable pytree, such as a neural network, is a position, unless it is just a function."""
-    wrapped = isinstance(init, jax.tree_util.Partial) or hasattr(init, "__func__")
+    wrapped = isinstance(init, jax.tree_util.Partial | Staged) or hasattr(init, "__func__")
     return callable(init) and (wrapped or jax.tree_util.all_leaves([init]))
 
 
 def _fresh_chains(key: jax.Array, init: Any, chains: int) -> PyTree:
+    if isinstance(init, Staged):
+        return _draw_starts(init, key, chains)
     if _is_function(init):
         draw = stage(lambda key: as_arrays(init(key), "What init returns"), random.example())
         return _draw_starts(draw, key, chains)

@@ -111,7 +111,10 @@ class Saver(Keeper):
         _together(self._devices, self._save)
         if not self._devices.leads:
             self._open_arrays(self._facts)
-        return self._arrays and self._arrays.records(jnp.asarray)
+        if self._arrays is None:
+            return None
+        draws, *rest = self._arrays.records(jnp.asarray)
+        return jax.tree.structure(self._plan.shape).unflatten(jax.tree.leaves(draws)), *rest
 
     def finish(self, result: Result) -> None:
         _together(self._devices, lambda: self._save(result))

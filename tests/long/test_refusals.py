@@ -1,0 +1,138 @@
+"""A folder that cannot be used is refused, and left as it was."""
+
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import jmcmc as jm
+from jmcmc.run.checkpoint import folder, saver
+from tests.checks import key
+from tests.long import model
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    path = tmp_path_factory.mktemp("original")
+    model.sample(checkpoint=path)
+    return path
+
+
+@pytest.fixture
+def run(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "run")
+
+
+def contents(path):
+    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
+
+
+def assert_refused(path, message, **options):
+    before = contents(path)
+    with pytest.raises(jm.CheckpointError, match=message):
+        model.sample(checkpoint=path, **{"draws": 2000} | options)
+    assert contents(path) == before
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("part", "change"),
+    [
+        ("model", {"logdensity": model.density(centre=2.000001)}),
+        ("data", {"logdensity": model.density(np.nextafter(model.SHAPES, 9))}),
+        ("support", {"support": {"rates": jm.interval(0, 1e3)}}),
+        ("sampler", {"sampler": jm.HMC(acceptance=0.95)}),
+        ("sampler", {"sampler": jm.Metropolis()}),
+        ("key", {"key": key(1)}),
+        ("init", {"init": model.INIT | {"shift": 1.0}}),
+        ("chains", {"chains": 5}),
+        ("warmup", {"warmup": 77}),
+        ("thin", {"thin": 2}),
+        ("keep", {"keep": lambda p: p["shift"]}),
+        ("store", {"store": False}),
+    ],
+)
+def test_another_run(run, part, change):
+    assert_refused(run, f"differs in its .*{part}", **change)
+
+
+def test_the_same_run_written_another_way(run):
+    init = {"shift": np.float64(0), "rates": np.ones(2)}
+    model.sample(checkpoint=run, key=jax.random.PRNGKey(0), init=init, chains=4, progress=False)
+    assert jm.load(run).ok
+
+
+def flip(path):
+    damaged = bytearray(path.read_bytes())
+    damaged[len(damaged) // 2] ^= 1
+    path.write_bytes(damaged)
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [flip, lambda path: path.write_bytes(path.read_bytes()[:-9]), lambda path: path.unlink()],
+)
+@pytest.mark.parametrize(
+    "name",
+    ["jmcmc.npz", "draws.zarr/posterior/rates/c.0.0.0", "draws.zarr/sample_stats/faults/c.0.0"],
+)
+def test_a_damaged_file(run, name, harm):
+    harm(run / name)
+    assert_refused(run, "damaged")
+    with pytest.raises(jm.CheckpointError, match="damaged"):
+        jm.load(run)
+
+
+@pytest.mark.parametrize("edit", [("1000", "999"), ("float32", "int32"), ("{", "")])
+def test_damaged_metadata(run, edit):
+    path = run / "draws.zarr/posterior/shift/zarr.json"
+    path.write_text(path.read_text().replace(*edit))
+    assert_refused(run, "damaged")
+
+
+def test_a_later_format(run, monkeypatch):
+    saved = folder.read(run)
+    with monkeypatch.context() as patch:
+        patch.setattr(folder, "FORMAT", 2)
+        folder.write(run, saved)
+    assert_refused(run, "format 2.*Upgrade")
+
+
+def test_a_second_writer_but_not_a_reader(tmp_path, monkeypatch):
+    add_piece, tried = saver.Saver.add_piece, []
+
+    def intrude(*arguments):
+        if not tried:
+            tried.append(jm.load(tmp_path))
+            assert_refused(tmp_path, "Another run is writing")
+        add_piece(*arguments)
+
+    monkeypatch.setattr(saver.Saver, "add_piece", intrude)
+    assert model.sample(checkpoint=tmp_path).ok and not tried[0].ok
+
+
+def test_something_else(tmp_path):
+    (tmp_path / "thesis.tex").write_text("years of work")
+    assert_refused(tmp_path, r"holds thesis\.tex")
+    with pytest.raises(jm.CheckpointError, match="is a file"):
+        model.sample(checkpoint=tmp_path / "thesis.tex")
+    with pytest.raises(jm.CheckpointError, match="not a checkpoint"):
+        jm.load(tmp_path)
+    with pytest.raises(FileNotFoundError):
+        jm.load(tmp_path / "elsewhere")
+
+
+def test_a_bad_start_leaves_the_folder_free(tmp_path):
+    with pytest.raises(ValueError, match="off the support"):
+        model.sample(checkpoint=tmp_path, init=model.INIT | {"rates": [-1.0, 1.0]})
+    assert model.sample(checkpoint=tmp_path).ok
+
+
+def test_bad_arguments(tmp_path):
+    with pytest.raises(TypeError, match="path of a folder"):
+        model.sample(checkpoint=True)
+    with pytest.raises(ValueError, match="mounted file system"):
+        model.sample(checkpoint="")
+    with pytest.raises(ValueError, match="under jit"):
+        jax.jit(lambda: model.sample(checkpoint=tmp_path))()
