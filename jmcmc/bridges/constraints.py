@@ -68,7 +68,7 @@ class Bijected(Support):
     def movable(self, shape: Shape) -> np.ndarray:
         if self.is_triangular or self.has_unit_diagonal:
             return np.broadcast_to(np.tri(shape[-1], k=-self.has_unit_diagonal, dtype=bool), shape)
-        return super().movable(shape)
+        return np.full(shape, self.inverse.shape().size > 0)
 
     def __repr__(self) -> str:
         return self.name

@@ -164,13 +164,13 @@ def _refuse_unless_random(site: Site) -> None:
 def _log_prob(site: Site, trace: dict[str, Site]) -> jax.Array:
     layers = _layers(site["fn"])
     # `obs_mask` leaves unused entries with no prior, to drift for ever. A prior changes no other.
-    if site["name"].removesuffix("_unobserved") + "_observed" in trace and site["scale"] is None:
-        is_imputed = not site["is_observed"] and site["name"].endswith("_unobserved")
-        layers = layers[-1:] if is_imputed else layers
+    stem, _, suffix = site["name"].rpartition("_")
+    if suffix == "unobserved" and f"{stem}_observed" in trace and site["scale"] is None:
+        layers = layers[-1:]
     if not site["is_observed"] or _is_known_possible(site, layers):
         layers[0] = _unvalidated(layers)
     with numpyro.validation_enabled():
-        terms = layers[0].log_prob(site["value"])
+        terms = layers[0].log_prob(jnp.asarray(site["value"]))
     return jnp.sum(terms if site["scale"] is None else site["scale"] * terms)
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmcmc.core.extras import require
 from jmcmc.core.kernel import Kernel
 from jmcmc.core.pytree import Frozen, PyTree, is_traced, namespace, static, take
 from jmcmc.core.sampler import moves
@@ -144,10 +145,52 @@ class Result(Frozen):
         if is_traced(self.checks):
             raise TypeError("A summary needs values. Return the result from jit or vmap first.")
         if np.ndim(self.checks[0].failed):
-            return summary.Summary(
-                "\n\n".join(f"Run {n}\n{run.summary()}" for n, run in enumerate(self._runs()))
-            )
+            return summary.summarise_batch(self._runs())
         return summary.summarise(self)
+
+    def to_arviz(self, dims: Any = None, coords: Any = None) -> Any:
+        """An `xarray.DataTree` with the groups `posterior` and `sample_stats`, as ArviZ reads it.
+
+        Args:
+            dims: for any variable, names for the axes of one draw: `{"theta": ["school"]}`.
+            coords: for any axis, its labels: `{"school": ["Choate", "Deerfield"]}`.
+        """
+        self._require_draws("to_arviz", "arviz_base")
+        from jmcmc.run import export
+
+        return export.to_arviz(self, dims, coords)
+
+    def plot(self, names: str | list[str] | None = None) -> Any:
+        """A Matplotlib figure with the traces and the marginal of each quantity.
+
+        Args:
+            names: leaves or entries, such as `["tau", "beta[2]"]`. Left out, the ten quantities
+                that mixed worst.
+        """
+        self._require_draws("plot", "matplotlib")
+        from jmcmc.run import plot
+
+        return plot.plot(self, names)
+
+    def _require_draws(self, method: str, module: str) -> None:
+        if is_traced(self.checks):
+            raise TypeError(f"{method} needs values. Return the result from jit or vmap first.")
+        if np.ndim(self.checks[0].failed):
+            raise ValueError(
+                f"{method} takes one run, but this is a batch of {len(self.checks[0].failed)}. "
+                "Pick one with jax.tree.map(lambda x: x[0], result)."
+            )
+        if not self.draw_count:
+            raise ValueError(f"{method} needs draws, and this run has made none yet.")
+        if self.draws is None:
+            raise ValueError(
+                f"{method} needs the draws, which store=False does not keep. Record fewer with "
+                "thin= or keep= instead, or read summary()."
+            )
+        require(module, f"Result.{method}", "'jmcmc[arviz]'")
+
+    def _repr_html_(self) -> str | None:
+        return None if is_traced(self.checks) else self.summary()._repr_html_()
 
     def __repr__(self) -> str:
         verdict = "" if is_traced(self.checks) else f", ok={self.ok}"

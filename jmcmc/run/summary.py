@@ -1,5 +1,6 @@
 """A run as a readable table."""
 
+import html
 import math
 import textwrap
 from typing import Any
@@ -9,20 +10,72 @@ import numpy as np
 
 from jmcmc.core.pytree import entry_name
 from jmcmc.core.sampler import moves
+from jmcmc.diagnostics import Statistics
 from jmcmc.run import health
 
 _MOST_ROWS = 40
 
 
 class Summary(str):
-    """Text that shows as itself at a prompt."""
+    """Text that shows as itself at a prompt, and as a table in a notebook."""
+
+    markup: str
 
     def __repr__(self) -> str:
         return str(self)
 
+    def _repr_html_(self) -> str:
+        # The classes tell MathJax that a dollar in a name is text.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{self.markup}</div>'
+
+
+def _summary(text: str, markup: str) -> Summary:
+    summary = Summary(text)
+    summary.markup = markup
+    return summary
+
 
 def summarise(result: Any) -> Summary:
-    lines = [*_table(result), ""]
+    rows, total = _table(result), len(result.statistics.mean)
+    cut = f"These are the {_MOST_ROWS} of {total:,} with the smallest effective sample size."
+    footnote = [cut] * (total > _MOST_ROWS)
+    facts, notes, problems = _facts(result), result.sentences(health.NOTABLE), result.problems
+    verdict = "Problems:" if problems else "No problems found."
+    text = [*_aligned(rows), *footnote, "", *facts, *map(_bullet, notes)]
+    text += [verdict, *map(_bullet, problems)]
+    markup = [
+        f"<table><thead><tr>{_tags('th', rows[0])}</tr></thead><tbody>",
+        *(f"<tr>{_tags('th', row[:1])}{_tags('td', row[1:])}</tr>" for row in rows[1:]),
+        "</tbody></table>",
+        _tags("div", footnote + facts),
+        _list(notes),
+        _tags("strong" if problems else "div", [verdict]),
+        _list(problems),
+    ]
+    return _summary("\n".join(text), "".join(markup))
+
+
+def summarise_batch(results: list[Any]) -> Summary:
+    """One after another. In a notebook each is folded away, as there may be hundreds."""
+    runs = [result.summary() for result in results]
+    verdicts = ["ok" if np.all(result.ok) else "not ok" for result in results]
+    return _summary(
+        "\n\n".join(f"Run {n}\n{run}" for n, run in enumerate(runs)),
+        "".join(
+            f"<details><summary>Run {n}: {verdicts[n]}</summary>{run.markup}</details>"
+            for n, run in enumerate(runs)
+        ),
+    )
+
+
+def worst_mixed(stats: Statistics, among: np.ndarray, most: int) -> np.ndarray:
+    """The numbers of at most `most` quantities, in order: those that mixed worst."""
+    ess = np.where(stats.sd == 0, np.inf, np.nan_to_num(np.minimum(stats.ess_bulk, stats.ess_tail)))
+    return np.sort(among[np.argsort(ess[among], kind="stable")[:most]])
+
+
+def _facts(result: Any) -> list[str]:
+    lines = []
     for (name, part, _), rate in zip(
         moves(result.kernel.sampler), result.tally.acceptance, strict=True
     ):
@@ -30,11 +83,28 @@ def summarise(result: Any) -> Summary:
         lines.append(f"{block}{part.describe()}, acceptance {np.mean(np.asarray(rate)):.2f}")
     lines += result.kernel.sampler.remarks(jax.device_get(result.state.memory))
     chains = len(result.state.count)
-    lines.append(f"{chains:,} chains of {result.draw_count:,} draws. Engine: {result.engine}.")
-    lines += map(_bullet, result.sentences(health.NOTABLE))
-    lines.append("No problems found." if result.ok else "Problems:")
-    lines += map(_bullet, result.problems)
-    return Summary("\n".join(lines))
+    return [*lines, f"{chains:,} chains of {result.draw_count:,} draws. Engine: {result.engine}."]
+
+
+def _table(result: Any) -> list[list[str]]:
+    stats, tree = jax.device_get(result.statistics), result.layout.tree()
+    rows = [["", "mean", "sd", "mcse", "5%", "50%", "95%", "ess", "tail ess", "R-hat"]]
+    for n in worst_mixed(stats, np.arange(len(stats.mean)), _MOST_ROWS):
+        located = [figure(value, stats.sd[n]) for value in (stats.mean[n], *stats.quantiles[:, n])]
+        spreads = [_plain(stats.sd[n], ".3g"), _plain(stats.mcse[n], ".2g")]
+        sizes = [_plain(size[n], ",.0f") for size in (stats.ess_bulk, stats.ess_tail)]
+        name = entry_name(tree, int(n))
+        rows.append(
+            [name, located[0], *spreads, *located[1:], *sizes, _plain(stats.rhat[n], ".3f")]
+        )
+    return rows
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    ]
 
 
 def _bullet(sentence: str) -> str:
@@ -43,37 +113,20 @@ def _bullet(sentence: str) -> str:
     )
 
 
-def _table(result: Any) -> list[str]:
-    stats, tree = jax.device_get(result.statistics), result.layout.tree()
-    total = len(stats.mean)
-    # Of very many, show those that mixed worst.
-    ess = np.where(stats.sd == 0, np.inf, np.nan_to_num(np.minimum(stats.ess_bulk, stats.ess_tail)))
-    shown = np.sort(np.argsort(ess, kind="stable")[:_MOST_ROWS])
-    rows = [["", "mean", "sd", "mcse", "5%", "50%", "95%", "ess", "tail ess", "R-hat"]]
-    for n in shown:
-        located = [_figure(value, stats.sd[n]) for value in (stats.mean[n], *stats.quantiles[:, n])]
-        spreads = [_plain(stats.sd[n], ".3g"), _plain(stats.mcse[n], ".2g")]
-        sizes = [_plain(size[n], ",.0f") for size in (stats.ess_bulk, stats.ess_tail)]
-        name = entry_name(tree, int(n))
-        rows.append(
-            [name, located[0], *spreads, *located[1:], *sizes, _plain(stats.rhat[n], ".3f")]
-        )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
-    ]
-    if total > len(shown):
-        lines.append(
-            f"These are the {len(shown)} of {total:,} with the smallest effective sample size."
-        )
-    return lines
+def _tags(tag: str, texts: list[str]) -> str:
+    """The only way by which text enters the markup."""
+    return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+
+
+def _list(sentences: list[str]) -> str:
+    return f"<ul>{_tags('li', sentences)}</ul>" if sentences else ""
 
 
 def _plain(value: float, form: str) -> str:
     return "-" if np.isnan(value) else format(value, form)
 
 
-def _figure(value: float, sd: float) -> str:
+def figure(value: float, sd: float) -> str:
     """With at least three significant digits, and enough to show a tenth of an sd."""
     ratio = abs(float(value)) / float(sd) if np.isfinite(value) and 0 < sd < np.inf else 1
     digits = min(max(math.ceil(math.log10(max(ratio, 1))) + 2, 3), 15)
