@@ -92,6 +92,11 @@ _SENTENCES = {
         "the chains do not agree, chain {chain} least. Run longer or reparameterise. If they are "
         "in separate modes, sample with jm.Tempered."
     ),
+    "drifting": (
+        "The chains are too short to agree on {quantity}, and have not settled: from before their "
+        "first draw to their last, they drifted together by {drift:.2g} sd. Warm up for longer, or "
+        "reparameterise."
+    ),
     "few": (
         "The effective sample size of {quantity} is {ess:.0f}, and it takes {needed} to trust the "
         "estimates. Take more draws or chains, or reparameterise."

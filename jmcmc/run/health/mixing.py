@@ -1,0 +1,161 @@
+"""Whether the chains have converged, and have given enough draws.
+
+These checks judge the sampler and not the target: exact, independent draws pass, whatever their
+tails. Limits allow for the number of quantities and of chains. `benchmarks/calibration` measures
+how often they err.
+"""
+
+import math
+from collections.abc import Iterator
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from jmcmc import diagnostics
+from jmcmc.run.health.check import DOUBTFUL, Check, Evidence, check
+
+# The limits of Vehtari and others (2021), for one quantity in four chains.
+_RHAT_EXCESS, _USUAL_CHAINS = 0.01, 4
+_ESS_PER_CHAIN = 100
+# With fewer than the first, even a normal's sd has a standard error over 5%.
+_ESS_LEAST, _ESS_ENOUGH = 200, 400
+# The variance of an event with probability 5%, which is as far out as tail ESS looks.
+_RARE = 0.05 * 0.95
+_FALSE_ALARM, _FALSE_DRIFT = 0.01, 0.001
+_TOLERATED_BIAS = 0.05  # in sds
+_LONG_CHAIN = 200
+
+
+def checks(xp: Any, evidence: Evidence) -> Iterator[Check]:
+    stats, tally = evidence.statistics, evidence.tally
+    chains, finite = len(stats.chain_mean), xp.isfinite(stats.mean)
+    yield check("not finite", DOUBTFUL, ~finite.all(), quantity=finite.argmin())
+
+    idle = (xp.stack(tally.acceptance).max(1) < 1e-9) & (xp.stack(tally.turns).max(1) > 0)
+    yield check("idle", DOUBTFUL, idle.any() & (stats.sd == 0).any(), move=idle.argmax())
+
+    # An integer that hardly ever changes needs only the absolute precision of a `_RARE` event.
+    weight = xp.where(evidence.integers, xp.minimum(stats.sd**2 / _RARE, 1), 1)
+    between = (stats.chain_mean - stats.mean) / stats.sd
+    limit = _rhat_limit(*between.shape)
+    high = (stats.sd != 0) & ~((stats.rhat - 1) * weight <= limit - 1)
+    unmixed = high
+    if chains >= diagnostics.MANY_CHAINS:
+        # Chains too short to agree one by one are fine, if together they are in equilibrium.
+        unmixed = high & ~_has_forgotten(stats, between, weight)
+        yield _drifting(xp, evidence, high & ~unmixed)
+    worst = _highest(xp, stats.rhat, unmixed)
+    yield check(
+        "unmixed",
+        DOUBTFUL,
+        unmixed.any(),
+        quantity=worst,
+        count=unmixed.sum(),
+        rhat=stats.rhat[worst],
+        limit=np.float32(limit),
+        chain=abs(between[:, worst]).argmax(),
+    )
+    yield _few(xp, stats, weight)
+    if chains > 1:
+        yield _apart(xp, evidence, between, unmixed)
+        yield from _degenerate(evidence)
+
+
+def _rhat_limit(chains: int, quantities: int) -> float:
+    """Wider where chance does more: among many quantities, and with under four chains to split."""
+    usual = _noise(2 * max(chains, _USUAL_CHAINS) - 1, 1)
+    return 1 + _RHAT_EXCESS * _noise(2 * chains - 1, quantities) / usual
+
+
+def _has_forgotten(stats: diagnostics.Statistics, between: Any, weight: Any) -> Any:
+    """By nested R-hat, whether the chains have forgotten their anchors."""
+    (chains, quantities), groups = between.shape, diagnostics.SUPERCHAINS
+    chance = (between**2).mean(0) * groups / chains * _noise(groups - 1, quantities)
+    return (stats.nested_rhat**2 - 1 - chance) * weight <= _RHAT_EXCESS
+
+
+def _drifting(xp: Any, evidence: Evidence, excused: Any) -> Check:
+    """Nested R-hat cannot see a bias that all chains share, but their moving together shows it."""
+    worst = _highest(xp, evidence.statistics.rhat, excused)
+    rhat = evidence.statistics.rhat[worst]
+    # The share of the variance that lies between half chains is how much of its past one holds.
+    memory = xp.where(xp.isnan(rhat), 1, 1 - rhat**-2)
+    drift = _largest_drift(xp, *evidence.visited[-2:])
+    biased = excused.any() & (drift * memory > _TOLERATED_BIAS)
+    return check("drifting", DOUBTFUL, biased, quantity=worst, drift=drift)
+
+
+def _largest_drift(xp: Any, before: list[Any], after: list[Any]) -> Any:
+    """The most, in sds, that any entry's mean or spread over chains changed, if beyond chance."""
+    pairs = [xp.stack(pair) for pair in zip(before, after, strict=True) if pair[0] is not None]
+    if not pairs:
+        return np.float32(0)
+    ends = xp.concatenate([x.reshape(*x.shape[:2], -1) * np.float32(1) for x in pairs], 2)
+    ends = ends - ends[1].mean(0)
+    ends = ends / abs(ends).max((0, 1))
+    changes = xp.concatenate([ends[1] - ends[0], abs(ends[1]) - abs(ends[0])], 1)
+    # In equilibrium a change is as likely as its opposite, so heavy tails cannot inflate this.
+    score = abs(changes.sum(0)) / xp.sqrt((changes**2).sum(0))
+    size = abs(changes.mean(0)) / xp.tile(ends[1].std(0), 2)
+    return xp.where(score > _deviate(_FALSE_DRIFT / 2, len(score)), size, 0).max()
+
+
+def _few(xp: Any, stats: diagnostics.Statistics, weight: Any) -> Check:
+    ess = xp.minimum(stats.ess_bulk, stats.ess_tail)
+    needed = np.int32(min(max(_ESS_PER_CHAIN * len(stats.chain_mean), _ESS_LEAST), _ESS_ENOUGH))
+    few = (stats.sd != 0) & ~(ess >= needed * weight)
+    worst = _highest(xp, 1 / ess, few)
+    return check("few", DOUBTFUL, few.any(), quantity=worst, ess=ess[worst], needed=needed)
+
+
+def _apart(xp: Any, evidence: Evidence, between: Any, unmixed: Any) -> Check:
+    """One chain away from the rest. `between` is each one's mean less the overall mean, in sds."""
+    stats, chains = evidence.statistics, len(between)
+    within = stats.chain_sd / stats.sd
+    furthest = abs(between).argmax(0)
+    is_furthest = xp.arange(chains)[:, None] == furthest
+
+    def of_others(values: Any) -> Any:
+        return xp.where(is_furthest, 0, values).sum(0) / (chains - 1)
+
+    def of_furthest(values: Any) -> Any:
+        return xp.where(is_furthest, values, 0).sum(0)
+
+    centre = of_others(between)
+    gap, scatter = abs(of_furthest(between) - centre), of_others((between - centre) ** 2)
+    # A chain that is only visiting a heavy tail has a large sd of its own.
+    apart = (gap**2 > 64 * scatter + of_others(within**2)) & (gap > 2 * of_furthest(within))
+    # Of many short chains, some are in the tails, or at a rare value, throughout.
+    telling = (evidence.steps >= _LONG_CHAIN) | (evidence.continuous & (gap > 12))
+    apart &= unmixed | (telling & (chains >= 8))
+    worst = apart.argmax()
+    return check("apart", DOUBTFUL, apart.any(), quantity=worst, chain=furthest[worst])
+
+
+def _degenerate(evidence: Evidence) -> Iterator[Check]:
+    stats, long = evidence.statistics, evidence.steps >= _LONG_CHAIN
+    frozen = ((stats.chain_sd == 0) & (stats.sd > 0) & evidence.continuous & long).ravel()
+    chain, quantity = divmod(frozen.argmax(), len(stats.sd))
+    yield check("frozen", DOUBTFUL, frozen.any(), quantity=quantity, chain=chain)
+    copies = (stats.chain_mean == stats.chain_mean[0]) & (stats.chain_sd == stats.chain_sd[0])
+    yield check("copies", DOUBTFUL, copies.all() & (stats.sd > 0).any() & long)
+
+
+def _highest(xp: Any, values: Any, among: Any) -> Any:
+    """Where the highest of the chosen positive values is. A NaN is named last."""
+    return xp.where(among, xp.where(xp.isnan(values), 0, values), -1).argmax()
+
+
+def _deviate(probability: float, count: int) -> float:
+    """What the largest of `count` standard normals passes with this probability."""
+    return -NormalDist().inv_cdf(probability / count)
+
+
+def _noise(freedom: int, quantities: int) -> float:
+    """How large the worst of so many chi-squares, over their mean, gets by chance.
+
+    By Wilson and Hilferty's approximation.
+    """
+    spread = 2 / (9 * freedom)
+    return (1 - spread + _deviate(_FALSE_ALARM, quantities) * math.sqrt(spread)) ** 3
