@@ -31,11 +31,15 @@ _POWER_ITERATIONS = 4
 
 
 class Estimate(NamedTuple):
-    """A metric, and the window's centred draws in its white coordinates."""
+    """A metric, and a window's centred draws in its white coordinates with their gradients.
+
+    The gradients are in the target's own coordinates. `widest` is the largest sd of one
+    coordinate, in units of what the metric takes it to be.
+    """
 
     metric: Metric
     white: jax.Array
-    # The largest sd of one coordinate, in units of what the metric takes it to be.
+    gradients: jax.Array
     widest: jax.Array
     usable: jax.Array
 
@@ -45,10 +49,10 @@ def learn(
 ) -> Estimate:
     """From histories with axes (chain, row, coordinate), drawn with steps of size `reach`."""
     x, count = deviations(draws, window)
-    g, _ = deviations(gradients, window)
+    slopes, _ = deviations(gradients, window)
     spread = root_mean_square(x, count)
-    scale = _scales(spread, root_mean_square(g, count), gradients[0, 0], metric.sd() * reach)
-    x, g = x / scale, g * scale
+    scale = _scales(spread, root_mean_square(slopes, count), gradients[0, 0], metric.sd() * reach)
+    x, g = x / scale, slopes * scale
     new: Metric
     if isinstance(metric, Dense):
         root, inverse = _dense(metric, scale, x, g, count, window)
@@ -60,8 +64,9 @@ def learn(
     else:
         new, white = Diagonal(scale), x
     usable = (spread > 0).any() & jnp.isfinite(white).all() & jnp.isfinite(new.sd()).all()
-    found = Estimate(new, white, _widest(spread / new.sd(), count), usable)
-    return select(usable, found, Estimate(metric, jnp.zeros_like(x), jnp.ones_like(count), usable))
+    widest = _widest(spread / new.sd(), (x * g).sum(0), count)
+    found = select(usable, (new, white, widest), (metric, jnp.zeros_like(x), jnp.ones_like(count)))
+    return Estimate(*found[:2], slopes, found[2], usable)
 
 
 def measure(
@@ -69,14 +74,25 @@ def measure(
 ) -> Estimate:
     """As `learn`, for a metric that the user has given: it stays, and is only measured against."""
     x, count = deviations(draws, window)
+    g, _ = deviations(gradients, window)
     white = jnp.linalg.solve(metric.factor, x.T).T if isinstance(metric, Dense) else x / metric.sd()
-    widest = _widest(root_mean_square(x, count) / metric.sd(), count)
-    return Estimate(metric, white, jnp.where(widest > 0, widest, 1), widest > 0)
+    widest = _widest(root_mean_square(x, count) / metric.sd(), (x * g).sum(0), count)
+    return Estimate(metric, white, g, jnp.where(widest > 0, widest, 1), widest > 0)
 
 
-def _widest(sds: jax.Array, count: jax.Array) -> jax.Array:
+def steadied(sd: jax.Array, covariance: jax.Array) -> jax.Array:
+    """A sample sd, less the excess that its covariance with its own gradient gives away.
+
+    At equilibrium that covariance is -1 (Stein's identity), or nearer zero if there are walls. So
+    more than that is due to chance, to heat or to chains still on their way in.
+    """
+    return sd * jax.lax.rsqrt(jnp.fmax(-covariance, 1))
+
+
+def _widest(sds: jax.Array, products: jax.Array, count: jax.Array) -> jax.Array:
     """The largest of many sample sds, less what their number adds to it beyond that of a few."""
-    return sds.max() / jnp.maximum(0.9 + jnp.sqrt(math.log(len(sds)) / count), 1)
+    excess = jnp.maximum(0.9 + jnp.sqrt(math.log(len(sds)) / count), 1)
+    return steadied(sds, products / count).max() / excess
 
 
 def _scales(spread: jax.Array, sway: jax.Array, slope: jax.Array, stride: jax.Array) -> jax.Array:

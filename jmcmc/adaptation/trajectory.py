@@ -4,11 +4,11 @@ In white coordinates a Gaussian direction of sd s oscillates with period 2 pi s,
 that carries a draw to an independent one. So the length follows the widest direction.
 """
 
-import math
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jmcmc.adaptation import fisher
 from jmcmc.adaptation.metric import matmul
 from jmcmc.core.sampler import Window
 
@@ -16,15 +16,20 @@ MAX_STEPS = 1024
 _POWER_ITERATIONS = 8
 # The width that noise alone gives a round target.
 _ROUND_ENOUGH = 1.15
+# A little over a quarter period, which makes up for the draws that rejections repeat.
+_ROUND_LENGTH = 1.75
+_MOST_REPEATS = 3
+# Recording a draw of a few chains and judging it take about as long as this many operations.
+_DRAW_OVERHEAD = 30_000
 
 
-def width(white: jax.Array, widest: jax.Array, window: Window) -> jax.Array:
-    """The largest sd of a window's centred white draws, given that of any one coordinate.
+def width(estimate: fisher.Estimate, window: Window) -> jax.Array:
+    """The largest sd of a window's white draws, in any direction.
 
     The widest direction is found in half of the chains and measured in the rest. On the same
     draws, noise alone would make it 1 + sqrt(d / n) wide. A lone chain is split in time.
     """
-    rows = len(window.filled)
+    white, rows = estimate.white, len(window.filled)
     chains = len(white) // rows
     if chains > 1:
         held_out = jnp.repeat(jnp.arange(chains) % 2 == 1, rows) & jnp.tile(window.filled, chains)
@@ -36,8 +41,12 @@ def width(white: jax.Array, widest: jax.Array, window: Window) -> jax.Array:
         return image / (jnp.linalg.norm(image) + jnp.finfo(white.dtype).tiny)
 
     direction = jax.lax.fori_loop(0, _POWER_ITERATIONS, sharpen, white[0])
-    variance = jnp.nan_to_num(matmul(white, direction).var(where=held_out))
-    return jnp.maximum(jnp.sqrt(variance), widest)
+    along = matmul(white, direction)
+    along -= along.mean(where=held_out)
+    force = matmul(estimate.gradients, estimate.metric.color(direction))
+    variance, covariance = (along * jnp.stack([along, force])).mean(1, where=held_out)
+    sd = jnp.nan_to_num(fisher.steadied(jnp.sqrt(variance), covariance))
+    return jnp.maximum(sd, estimate.widest)
 
 
 def length(width: jax.Array) -> jax.Array:
@@ -46,7 +55,26 @@ def length(width: jax.Array) -> jax.Array:
     Such a target is curved or heavy-tailed. Longer paths cost no more for each effective draw
     there, and they reach its tails.
     """
-    return math.pi / 2 * width * jnp.clip(1 + 2.5 * (width - _ROUND_ENOUGH), 1, 2)
+    return _ROUND_LENGTH * width * jnp.clip(1 + 2.5 * (width - _ROUND_ENOUGH), 1, 2)
+
+
+def leap_cost(density_cost: int, dimension: int) -> int:
+    """Roughly the operations in a leapfrog step of a small model, whose metric is dense."""
+    return density_cost + 2 * dimension**2
+
+
+def may_repeat(cost: int) -> bool:
+    """Whether `repeats` could give more than one, for leapfrog steps of this cost."""
+    return cost * 16 <= _DRAW_OVERHEAD
+
+
+def repeats(length: jax.Array, work: jax.Array, rough: jax.Array) -> jax.Array:
+    """How many trajectories a draw should be, if one for each chain takes `work` operations.
+
+    One does for a round target. On any other, more are taken while they cost less than the draw.
+    """
+    curved = rough | (length > _ROUND_LENGTH * _ROUND_ENOUGH)
+    return jnp.clip(curved * _DRAW_OVERHEAD / work, 1, _MOST_REPEATS).astype(np.uint32)
 
 
 def step_limit(length: jax.Array, force: jax.Array, window: Window) -> jax.Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 PyTree = Any
+_MANY_LEAVES = 32
 
 
 def static(default: Any = dataclasses.MISSING, **options: Any) -> Any:
@@ -57,7 +58,14 @@ class Frozen:
 
 def select(condition: jax.Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
     """`jnp.where` over two trees, with one scalar condition."""
+    condition = computed_once(condition, chosen)
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, otherwise)
+
+
+def computed_once(value: Any, users: PyTree) -> Any:
+    """`value`, which XLA would otherwise compute again, and compile again, for each of `users`."""
+    many = len(jax.tree.leaves(users)) > _MANY_LEAVES
+    return jax.lax.optimization_barrier(value) if many else value
 
 
 def take(tree: PyTree, index: Any) -> PyTree:

@@ -11,7 +11,7 @@ import numpy as np
 from jmcmc.core import dependent
 from jmcmc.core import support as supports
 from jmcmc.core.model import Model
-from jmcmc.core.pytree import Frozen, PyTree, is_float, leaf_names, select, static
+from jmcmc.core.pytree import Frozen, PyTree, computed_once, is_float, leaf_names, select, static
 from jmcmc.core.staging import Staged, stage
 from jmcmc.core.support import Support
 
@@ -88,7 +88,7 @@ class Target(Frozen):
 
     def evaluate(self, proposal: PyTree, current: PyTree, allowed: Any = True) -> tuple[Any, Any]:
         """`proposal` and its log-density. Off the support, `current` and minus infinity."""
-        inside = self.contains(proposal) & allowed
+        inside = computed_once(self.contains(proposal) & allowed, proposal)
         proposal = select(inside, proposal, current)
         return proposal, jnp.where(inside, self(proposal), -np.inf)
 

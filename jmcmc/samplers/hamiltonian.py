@@ -3,6 +3,7 @@
 Momentum lives in the metric's white coordinates, where its distribution is standard normal.
 """
 
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -28,10 +29,17 @@ ROUGH_ERROR = 5.0
 _EXTRA_ENERGY = 10.0
 _HOTTEST = 4.0
 _HOT_FROM, _HOT_UNTIL = 0.03, 0.3
+_THOROUGH_FROM = 0.5
+
+# Coordinates -> the point there and its gradient.
+Slope = Callable[[jax.Array], tuple[Point, jax.Array]]
 
 
 class Phase(NamedTuple):
-    """A point with its momentum. `force` is `gradient` in white coordinates."""
+    """A point with its momentum. `force` is `gradient` in white coordinates.
+
+    The point has no position, so that loops carry a few vectors however many leaves there are.
+    """
 
     point: Point
     gradient: jax.Array
@@ -42,6 +50,20 @@ class Phase(NamedTuple):
         """The rise in energy. Subtracting like terms first keeps its precision."""
         kinetic = ((self.momentum - start.momentum) * (self.momentum + start.momentum)).sum() / 2
         return kinetic - self.point.above(start.point)
+
+
+class Manner(NamedTuple):
+    """How a step of warm-up differs from a draw's.
+
+    Attributes:
+        multiple: of the step size.
+        heat: the temperature of the momentum.
+        thorough: whether to spend extra work on reaching where curvature is high.
+    """
+
+    multiple: Any = 1.0
+    heat: Any = 1.0
+    thorough: Any = True
 
 
 class Trial(NamedTuple):
@@ -94,30 +116,30 @@ class Hamiltonian(Unconstrained):
             step_size=step_size, metric=metric, goal=np.float32(goal), form=form, tuning=()
         )
 
-    def move(self, key: jax.Array, target: Target, state: State, multiple: Any, heat: Any) -> Trial:
-        """A step with `multiple` times the step size, at temperature `heat`."""
+    def move(self, key: jax.Array, target: Target, state: State, manner: Manner) -> Trial:
+        """One trajectory from `state`, and the choice of where to stay."""
         raise NotImplementedError
 
     def step(self, key: jax.Array, target: Target, state: State) -> State:
-        return self.move(key, target, state, 1.0, 1.0).state
+        return self.move(key, target, state, Manner()).state
 
     def init(self, target: Target, state: State) -> State:
-        point, gradient = _differentiate(target, target.unconstrain(state.position), state.position)
-        state = arrive(state, point._replace(position=state.position), gradient)
+        point, gradient = slope_of(target, state)(target.unconstrain(state.position))
+        state = _placed(state, point._replace(position=state.position), gradient)
         return state.flagged(Fault.BAD_START.when(~jnp.isfinite(gradient).all()))
 
-    def launch(self, key: jax.Array, state: State, heat: Any = 1.0) -> Phase:
+    def launch(self, key: jax.Array, state: State, heat: Any) -> Phase:
         """The state with fresh momentum."""
         assert self.metric is not None
-        gradient = _usable(state.cache[2])
+        point, gradient = here(state)._replace(position=None), _usable(state.cache[2])
         momentum = heat**0.5 * random.normal(key, gradient.shape, gradient.dtype)
-        return Phase(here(state), gradient, self.metric.pull(gradient), momentum)
+        return Phase(point, gradient, self.metric.pull(gradient), momentum)
 
-    def leapfrog(self, target: Target, phase: Phase, step: jax.Array) -> Phase:
+    def leapfrog(self, slope: Slope, phase: Phase, step: jax.Array) -> Phase:
+        """One step of the integrator: half a kick, a drift, and half a kick."""
         assert self.metric is not None
         momentum = phase.momentum + step / 2 * phase.force
-        coordinates = phase.point.coordinates + step * self.metric.color(momentum)
-        point, gradient = _differentiate(target, coordinates, phase.point.position)
+        point, gradient = slope(phase.point.coordinates + step * self.metric.color(momentum))
         gradient = _usable(gradient)
         force = self.metric.pull(gradient)
         return Phase(point, gradient, force, momentum + step / 2 * force)
@@ -177,11 +199,12 @@ class Hamiltonian(Unconstrained):
     ) -> tuple[State, Any]:
         if not self.tuning:
             return self.step(key, target, state), notes
-        heat = heat_of(window, len(notes.gradient))
+        heat = _heat(window, len(notes.gradient))
         # Heated, a heavy tail is improper. So a chain far below its best is left to cool.
         peak = jnp.maximum(notes.peak, _height(state))
         heat = jnp.where(peak - _height(state) < heat * len(notes.gradient) / 2 + 2, heat, 1)
-        state, acceptance, rough = self.move(key, target, state, notes.tuner.multiple, heat)
+        manner = Manner(notes.tuner.multiple, heat, window.start >= _THOROUGH_FROM)
+        state, acceptance, rough = self.move(key, target, state, manner)
         tuner = notes.tuner
         if "step_size" in self.tuning:
             tuner = tuner.update(acceptance, self.goal)
@@ -219,7 +242,7 @@ class Hamiltonian(Unconstrained):
         return self.replace(tuning=())
 
 
-def heat_of(window: Window, dimension: int) -> jax.Array:
+def _heat(window: Window, dimension: int) -> jax.Array:
     """The temperature. It scales the momentum alone, so the step size and metric still fit."""
     hot = (window.start >= _HOT_FROM) & (window.end <= _HOT_UNTIL)
     return jnp.where(hot, min(1 + 2 * _EXTRA_ENERGY / dimension, _HOTTEST), 1.0)
@@ -229,19 +252,27 @@ def _height(state: State) -> jax.Array:
     return state.logdensity + here(state).log_jacobian
 
 
-def arrive(state: State, point: Point, gradient: jax.Array) -> State:
-    """`state`, moved to `point`."""
+def slope_of(target: Target, state: State) -> Slope:
+    """The unconstrained log-density and its gradient, for trajectories that start at `state`."""
+
+    def logdensity(coordinates: jax.Array) -> tuple[jax.Array, Point]:
+        point = target.point(coordinates, state.position)
+        return point.logdensity + point.log_jacobian, point._replace(position=None)
+
+    return lambda coordinates: jax.grad(logdensity, has_aux=True)(coordinates)[::-1]
+
+
+def arrive(
+    target: Target, state: State, point: Point, gradient: jax.Array
+) -> tuple[State, jax.Array]:
+    """`state` moved to a trajectory's point, and whether that is on the support."""
+    position, _ = target.constrain(point.coordinates, state.position)
+    return _placed(state, point._replace(position=position), gradient), target.contains(position)
+
+
+def _placed(state: State, point: Point, gradient: jax.Array) -> State:
     state = at(state, point)
     return state.replace(cache=(*state.cache, gradient))
-
-
-def _differentiate(target: Target, coordinates: jax.Array, near: PyTree) -> tuple[Point, jax.Array]:
-    def logdensity(coordinates: jax.Array) -> tuple[jax.Array, Point]:
-        point = target.point(coordinates, near)
-        return point.logdensity + point.log_jacobian, point
-
-    gradient, point = jax.grad(logdensity, has_aux=True)(coordinates)
-    return point, gradient
 
 
 def _usable(gradient: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """Hamiltonian Monte Carlo (Duane, Kennedy, Pendleton and Roweth 1987; Neal 2011), and MALA."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -8,21 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.adaptation import fisher, trajectory
+from jmcmc.core import random
 from jmcmc.core.accept import accept_ratio
-from jmcmc.core.pytree import PyTree, is_traced, select
+from jmcmc.core.pytree import PyTree, is_traced, select, static
 from jmcmc.core.sampler import Window
-from jmcmc.core.state import Fault, State
+from jmcmc.core.state import Fault, Info, State
 from jmcmc.core.target import Target, float_dtype
 from jmcmc.samplers import settings
 from jmcmc.samplers.hamiltonian import (
     DIVERGENCE,
     ROUGH_ERROR,
     Hamiltonian,
+    Manner,
     Notes,
     Phase,
+    Slope,
     Trial,
     arrive,
-    heat_of,
+    slope_of,
 )
 
 # A rough trajectory is retried with steps this many times halved, and again, up to `_FINEST` times.
@@ -39,7 +43,7 @@ class Path(NamedTuple):
     `push` is the largest squared force that it met.
     """
 
-    end: Phase
+    end: Any
     error: jax.Array
     worst: jax.Array
     push: jax.Array
@@ -52,9 +56,13 @@ class Path(NamedTuple):
 
 
 class Search(NamedTuple):
-    """Levels of refinement go up to the one `found`, and then up again to check the way back."""
+    """Levels of refinement go up to the one `found`, and then up again to check the way back.
+
+    `first` is the path at the plain step size, without its end.
+    """
 
     path: Path
+    first: Path
     level: jax.Array
     found: jax.Array
     reversible: Any
@@ -75,6 +83,9 @@ class HMC(Hamiltonian):
 
     steps: Any = None
     length: Any = None
+    # Trajectories in each step, on a target so cheap that there may be several.
+    repeats: Any = None
+    leap_cost: int = static(0, repr=False)
     tolerated_roughness: ClassVar[float] = 0.008
 
     def __init__(
@@ -88,7 +99,7 @@ class HMC(Hamiltonian):
         super().__init__(step_size, metric=metric, acceptance=acceptance)
         if steps is not None and not is_traced(steps):
             steps = np.int32(settings.whole(steps, "steps"))
-        vars(self).update(steps=steps, length=None)
+        vars(self).update(steps=steps, length=None, repeats=None, leap_cost=0)
 
     def plan(self, count: jax.Array) -> tuple[Any, jax.Array]:
         """How many leapfrog steps to take at step `count`, and their size."""
@@ -99,75 +110,67 @@ class HMC(Hamiltonian):
         return steps.astype(np.int32), jnp.minimum(length / steps, self.step_size)
 
     def step(self, key: jax.Array, target: Target, state: State) -> State:
-        if self.steps is not None:
+        if self.repeats is None:
             return super().step(key, target, state)
-        start = self.launch(key, state)
-        return _decide(key, state, *self._refined(target, start, *self.plan(state.count)))
 
-    def move(self, key: jax.Array, target: Target, state: State, multiple: Any, heat: Any) -> Trial:
+        def again(number: jax.Array, before: State) -> State:
+            turn = before.replace(count=state.count * self.repeats + number)
+            after = self.move(random.fold(key, number), target, turn, Manner()).state
+            return after.replace(count=state.count, info=before.info.plus(after.info))
+
+        fresh = state.replace(info=Info.of(False, 0, 0))
+        last = jax.lax.fori_loop(np.uint32(0), self.repeats, again, fresh)
+        acceptance = last.info.acceptance / self.repeats.astype(np.float32)
+        return last.replace(info=last.info.replace(acceptance=acceptance))
+
+    def move(self, key: jax.Array, target: Target, state: State, manner: Manner) -> Trial:
         steps, size = self.plan(state.count)
+        size, heat = size * manner.multiple, manner.heat
         start = self.launch(key, state, heat)
-        path = self._follow(target, start, steps, size * multiple, DIVERGENCE * heat)
-        path = path._replace(error=path.error / heat, worst=path.worst / heat)
-        state = _decide(key, state, path, True)
-        # The integrator's error is of the order of this. Far more comes from a wall or a jump,
-        # which shorter steps would not mend.
-        explained = (size * multiple) ** 2 / 8 * path.push / heat
-        blocked = ~(path.error <= _UNEXPLAINED * explained) & (path.worst <= DIVERGENCE)
-        weight = jnp.where(blocked, (1 - self.goal) / _TOLERATED_BLOCKING, 1)
-        acceptance = 1 - weight * (1 - state.info.acceptance)
-        return Trial(state, acceptance, (path.worst > ROUGH_ERROR) & ~blocked)
+        follow = functools.partial(self._follow, slope_of(target, state), heat)
+        if self.steps is None:
+            path, first, reversible = _refined(follow, start, steps, size, manner.thorough)
+        else:
+            path = first = follow(start, steps, size, DIVERGENCE)
+            reversible = True
+        divergent = path.worst > DIVERGENCE
+        proposal, inside = arrive(target, state, path.end.point, path.end.gradient)
+        log_ratio = jnp.where(reversible & inside & ~divergent, -path.error, -np.inf)
+        state = accept_ratio(key, state, proposal, log_ratio)
+        state = state.replace(info=state.info.replace(steps=path.steps))
+        return Trial(state.flagged(Fault.DIVERGENT.when(divergent)), *self._lesson(first, size))
 
-    def _follow(self, target: Target, start: Phase, steps: Any, size: Any, limit: Any) -> Path:
-        """Integrate, until the energy error passes `limit`."""
+    def _follow(
+        self, slope: Slope, heat: Any, start: Phase, steps: Any, size: Any, limit: Any
+    ) -> Path:
+        """Integrate, until the energy error passes `limit`. All is in units of `heat`."""
 
         def leap(path: Path) -> Path:
-            end = self.leapfrog(target, path.end, size)
-            error = end.energy_above(start)
+            end = self.leapfrog(slope, path.end, size)
+            error = end.energy_above(start) / heat
             # Where there is no density the path may pass, and only its end must be possible.
             worst = jnp.where((error > path.worst) & (error < np.inf), error, path.worst)
-            push = jnp.maximum(path.push, (end.force**2).sum())
+            push = jnp.maximum(path.push, (end.force**2).sum() / heat)
             return Path(end, error, worst, push, path.steps + 1)
 
         path = Path.starting_at(start)
+        path = path._replace(push=path.push / heat)
         if isinstance(steps, int):
             return functools.reduce(lambda path, _: leap(path), range(steps), path)
         return jax.lax.while_loop(
             lambda path: (path.steps < steps) & (path.worst <= limit), leap, path
         )
 
-    def _refined(self, target: Target, start: Phase, steps: Any, size: Any) -> tuple[Path, Any]:
-        """Follow a trajectory with the longest of a few step sizes that keeps its energy.
-
-        So a chain does not stick where curvature is high. The move is reversible if the way back
-        would choose the same step size, which the second result says. This is delayed rejection
-        (Modi, Barnett and Carpenter 2023) with a retry that is certain.
-        """
-
-        def attempt(search: Search) -> Search:
-            returning = search.level < search.found
-            back = search.path.end._replace(momentum=-search.path.end.momentum)
-            parts = 1 << (_HALVINGS * search.level)
-            finest = search.level == _FINEST
-            limit = jnp.where(finest, DIVERGENCE, ROUGH_ERROR)
-            origin = select(returning, back, start)
-            path = self._follow(
-                target, origin, steps * parts, size / parts.astype(size.dtype), limit
-            )
-            smooth = finest | ((path.worst <= limit) & ~jnp.isnan(path.error))
-            settled = smooth & ~returning
-            smooth_back = finest | ~(path.worst - path.error > limit)
-            kept = select(settled, path, search.path)._replace(steps=search.path.steps + path.steps)
-            level = jnp.where(settled, 0, search.level + 1)
-            found = jnp.where(settled, search.level, search.found)
-            return Search(kept, level, found, jnp.where(smooth, settled & smooth_back, True))
-
-        search = jax.lax.while_loop(
-            lambda search: search.reversible & (search.level != search.found),
-            attempt,
-            Search(Path.starting_at(start), jnp.int32(0), jnp.int32(-1), True),
-        )
-        return search.path, search.reversible
+    def _lesson(self, path: Path, size: Any) -> tuple[jax.Array, jax.Array]:
+        """The acceptance to tune the step size by, and whether the path met rough ground."""
+        finished = (path.worst <= DIVERGENCE) & jnp.isfinite(path.error)
+        rejection = jnp.where(finished, -jnp.expm1(-jnp.maximum(path.error, 0)), 1)
+        # The integrator's error is of the order of this. Far more comes from a wall or a jump,
+        # which shorter steps would not mend.
+        explained = size**2 / 8 * path.push
+        blocked = ~(path.error <= _UNEXPLAINED * explained) & (path.worst <= DIVERGENCE)
+        weight = jnp.where(blocked, (1 - self.goal) / _TOLERATED_BLOCKING, 1)
+        return 1 - weight * rejection, (path.worst > ROUGH_ERROR) & ~blocked
 
     def unset(self) -> tuple[str, ...]:
         return super().unset() + (("steps",) if self.steps is None and self.length is None else ())
@@ -176,28 +179,65 @@ class HMC(Hamiltonian):
         tuning = super().begin_tuning(target, position)
         if "steps" not in tuning.tuning:
             return tuning
-        return tuning.replace(length=(2 * tuning.step_size).astype(float_dtype(position)))
+        cost = trajectory.leap_cost(target.cost, target.dimension(position))
+        return tuning.replace(
+            length=(2 * tuning.step_size).astype(float_dtype(position)),
+            repeats=np.uint32(1) if trajectory.may_repeat(cost) else None,
+            leap_cost=cost,
+        )
 
     def pool_length(self, estimate: fisher.Estimate, notes: Notes, window: Window) -> Self:
         if "steps" not in self.tuning:
             return self
         assert self.metric is not None
-        width = trajectory.width(estimate.white, estimate.widest, window)
-        length = trajectory.length(width / jnp.sqrt(heat_of(window, notes.gradient.shape[1])))
+        length = trajectory.length(trajectory.width(estimate, window))
         # The last window is the shortest of the late ones, so it only confirms the one before.
         length = jnp.where(window.end >= 1, jnp.maximum(length, self.length), length)
         force = jnp.sqrt((jax.vmap(self.metric.pull)(notes.gradient) ** 2).sum(1).mean())
         limit = trajectory.step_limit(length, force, window)
-        return self.replace(length=jnp.minimum(length, limit * self.step_size).astype(length.dtype))
+        new = self.replace(length=jnp.minimum(length, limit * self.step_size).astype(length.dtype))
+        if self.repeats is None:
+            return new
+        work = self.leap_cost * len(notes.gradient) * jnp.ceil(new.length / self.step_size)
+        return new.replace(repeats=trajectory.repeats(length, work, self.goal > self.default_goal))
 
 
-def _decide(key: jax.Array, state: State, path: Path, reversible: Any) -> State:
-    divergent = path.worst > DIVERGENCE
-    proposal = arrive(state, path.end.point, path.end.gradient)
-    log_ratio = jnp.where(reversible & ~divergent, -path.error, -np.inf)
-    state = accept_ratio(key, state, proposal, log_ratio)
-    state = state.replace(info=state.info.replace(steps=path.steps))
-    return state.flagged(Fault.DIVERGENT.when(divergent))
+def _refined(
+    follow: Callable[..., Path], start: Phase, steps: Any, size: Any, thorough: Any
+) -> tuple[Path, Path, jax.Array]:
+    """Follow a trajectory with the longest of a few step sizes that keeps its energy.
+
+    So a chain does not stick where curvature is high. This is delayed rejection (Modi, Barnett and
+    Carpenter 2023) with a retry that is certain. Unless `thorough`, there is no retry.
+
+    Returns that path, the first one tried, and whether the move is reversible: whether the way
+    back would choose the same step size.
+    """
+
+    def attempt(search: Search) -> Search:
+        returning = search.level < search.found
+        back = search.path.end._replace(momentum=-search.path.end.momentum)
+        parts = 1 << (_HALVINGS * search.level)
+        finest = search.level == _FINEST * thorough
+        limit = jnp.where(finest, DIVERGENCE, ROUGH_ERROR)
+        origin = select(returning, back, start)
+        path = follow(origin, steps * parts, size / parts.astype(size.dtype), limit)
+        smooth = finest | ((path.worst <= limit) & ~jnp.isnan(path.error))
+        settled = smooth & ~returning
+        smooth_back = finest | ~(path.worst - path.error > limit)
+        kept = select(settled, path, search.path)._replace(steps=search.path.steps + path.steps)
+        first = select(search.path.steps == 0, path._replace(end=None), search.first)
+        level = jnp.where(settled, 0, search.level + 1)
+        found = jnp.where(settled, search.level, search.found)
+        return Search(kept, first, level, found, jnp.where(smooth, settled & smooth_back, True))
+
+    path = Path.starting_at(start)
+    search = jax.lax.while_loop(
+        lambda search: search.reversible & (search.level != search.found),
+        attempt,
+        Search(path, path._replace(end=None), jnp.int32(0), jnp.int32(-1), True),
+    )
+    return search.path, search.first, search.reversible
 
 
 class MALA(HMC):

@@ -12,7 +12,17 @@ from jmcmc.core.pytree import select, static
 from jmcmc.core.state import Fault, Info, State
 from jmcmc.core.target import Point, Target
 from jmcmc.samplers import settings
-from jmcmc.samplers.hamiltonian import DIVERGENCE, ROUGH_ERROR, Hamiltonian, Phase, Trial, arrive
+from jmcmc.samplers.hamiltonian import (
+    DIVERGENCE,
+    ROUGH_ERROR,
+    Hamiltonian,
+    Manner,
+    Phase,
+    Slope,
+    Trial,
+    arrive,
+    slope_of,
+)
 
 
 class End(NamedTuple):
@@ -55,8 +65,9 @@ class NUTS(Hamiltonian):
         super().__init__(step_size, metric=metric, acceptance=acceptance)
         vars(self).update(max_depth=settings.whole(max_depth, "max_depth", most=20))
 
-    def move(self, key: jax.Array, target: Target, state: State, multiple: Any, heat: Any) -> Trial:
-        start = self.launch(key, state, heat)
+    def move(self, key: jax.Array, target: Target, state: State, manner: Manner) -> Trial:
+        multiple, heat, _ = manner
+        start, slope = self.launch(key, state, heat), slope_of(target, state)
         forwards = random.bits(key)
 
         def double(loop: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -64,7 +75,7 @@ class NUTS(Hamiltonian):
             sign = jnp.where((forwards >> depth.astype(np.uint32)) & 1, 1, -1).astype(heading.dtype)
             tip, tail = select(sign == heading, (tree.tip, tail), (tail, tree.tip))
             step = sign * self.step_size * multiple
-            new = self._grow(key, target, start, tree._replace(tip=tip), depth, step, heat)
+            new = self._grow(key, slope, start, tree._replace(tip=tip), depth, step, heat)
             # Favouring the new half moves further than a uniform draw, and is as valid.
             margin = random.exponential(key, (), new.log_weight.dtype, depth)
             jump = ~new.stop & (new.log_weight - tree.log_weight + margin > 0)
@@ -87,14 +98,15 @@ class NUTS(Hamiltonian):
             (jnp.int32(0), origin, jnp.ones((), start.momentum.dtype), tree),
         )
         info = tree.info.replace(acceptance=tree.info.acceptance / tree.info.steps)
-        state = arrive(state, *tree.chosen).replace(info=info)
+        moved, inside = arrive(target, state, *tree.chosen)
+        state = select(info.accepted & inside, moved, state).replace(info=info)
         faults = Fault.DIVERGENT.when(tree.worst > DIVERGENCE) | Fault.TREE_DEPTH.when(~tree.stop)
         return Trial(state.flagged(faults), info.acceptance, tree.worst > ROUGH_ERROR)
 
     def _grow(
         self,
         key: jax.Array,
-        target: Target,
+        slope: Slope,
         start: Phase,
         tree: Tree,
         depth: jax.Array,
@@ -111,7 +123,7 @@ class NUTS(Hamiltonian):
         def leap(loop: tuple[Any, ...]) -> tuple[Any, ...]:
             number, height, stack, tree = loop
             before = tree.tip
-            phase = self.leapfrog(target, before.phase, step)
+            phase = self.leapfrog(slope, before.phase, step)
             tip = End(phase, before.travel + sign * (before.phase.momentum + phase.momentum) / 2)
             error = phase.energy_above(start) / heat
             faults = faults_of(-error)
