@@ -85,6 +85,8 @@ def test_statistics_match_the_single_functions(draws):
     np.testing.assert_allclose(found.chain_mean, x.mean(1))
     np.testing.assert_allclose(found.chain_sd, x.std(1, ddof=1))
     np.testing.assert_allclose(found.quantiles, np.quantile(x, [0.05, 0.5, 0.95], axis=(0, 1)))
+    standard = (x - x.mean((0, 1))) / x.std((0, 1))
+    np.testing.assert_allclose(found.kurtosis, (standard**4).mean((0, 1)), rtol=0.05)
     assert np.isnan(found.nested_rhat).all()
 
 

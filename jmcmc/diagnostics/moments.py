@@ -40,6 +40,12 @@ def mean_and_variance(backend: Backend, rows: Array) -> tuple[Array, Array]:
     return mean, backend.sum_of_squares(rows - mean[..., None]) / rows.shape[-1]
 
 
+def kurtosis(backend: Backend, rows: Array) -> Array:
+    """The fourth standardised moment along the last axis."""
+    mean, variance = mean_and_variance(backend, (rows - rows.mean(-1, keepdims=True)) ** 2)
+    return 1 + variance / mean**2
+
+
 def chain_moments(backend: Backend, draws: Array) -> Moments:
     """Moments, shaped (chain, quantity), of draws shaped (chain, draw, quantity)."""
 

@@ -30,6 +30,7 @@ class Statistics(NamedTuple):
     ess_tail: Array
     rhat: Array
     nested_rhat: Array
+    kurtosis: Array  # 3 for a normal. Like the quantiles, it is NaN without ranks.
     quantiles: Array  # (3, quantity): 5%, 50% and 95%
     chain_mean: Array  # (chain, quantity)
     chain_sd: Array  # (chain, quantity)
@@ -97,6 +98,7 @@ def from_moments(xp: Any, chains: moments.Moments, draws: Any, anchor: Array | N
         ess_tail=size,
         rhat=xp.where(draws >= series.FEWEST_DRAWS, rhat, xp.nan),
         nested_rhat=nested,
+        kurtosis=unknown,
         quantiles=xp.stack([unknown] * 3),
         chain_mean=chains.origin + chains.offset,
         chain_sd=chains.spread * moments.bessel(draws) ** 0.5,
@@ -114,7 +116,7 @@ def _statistics(backend: Backend, draws: Array, anchor: Array | None) -> Statist
     ranked = min(chains, max(_FEWEST_RANKED_CHAINS, budget // count))
     chosen = np.linspace(0, chains - 1, ranked).round().astype(int) if ranked < chains else ...
     width = max(1, backend.block_values // (ranked * count))
-    rhat, sizes, quantiles = backend.in_blocks(
+    rhat, sizes, kurtosis, quantiles = backend.in_blocks(
         lambda block: _from_ranks(backend, backend.rows(block[chosen])), draws, 2, width
     )
     finite = xp.isfinite(whole.mean)
@@ -131,6 +133,7 @@ def _statistics(backend: Backend, draws: Array, anchor: Array | None) -> Statist
         ess_bulk=bulk,
         ess_tail=tail,
         rhat=rhat,
+        kurtosis=xp.where(finite, kurtosis, xp.nan),
         quantiles=xp.where(finite, quantiles.T, xp.nan),
     )
 
@@ -152,8 +155,8 @@ def _without_ranks(backend: Backend, draws: Array, anchor: Array | None) -> Stat
     return whole._replace(mcse=whole.sd / xp.sqrt(size), ess_bulk=size, ess_tail=size, rhat=rhat)
 
 
-def _from_ranks(backend: Backend, rows: Array) -> tuple[Array, Array, Array]:
-    """R-hat; sample sizes of the mean, the bulk and each tail; and three quantiles."""
+def _from_ranks(backend: Backend, rows: Array) -> tuple[Array, ...]:
+    """R-hat; sample sizes of the mean, the bulk and each tail; kurtosis; and three quantiles."""
     xp = backend.xp
     _, chains, count = rows.shape
     splittable = count >= series.FEWEST_DRAWS
@@ -176,4 +179,5 @@ def _from_ranks(backend: Backend, rows: Array) -> tuple[Array, Array, Array]:
     else:
         sizes = xp.stack([unknown] * 4, 1)
     low, high = series.TAILS
-    return rhat, sizes, xp.stack([series.quantile(ordered, p) for p in (low, 0.5, high)], 1)
+    quantiles = xp.stack([series.quantile(ordered, p) for p in (low, 0.5, high)], 1)
+    return rhat, sizes, moments.kurtosis(backend, series.flatten(stack[:, 0])), quantiles
