@@ -102,7 +102,8 @@ def resize(running: Running, total_draws: int) -> Running:
         raise ValueError(f"total_draws is {total_draws}, but {ends[-1]} draws are in already.")
     if total_draws == old.sizes.sum():
         return running
-    fresh = start(*old.origin.shape, old.origin.dtype, total_draws)
+    chains, quantities = old.origin.shape
+    fresh = start(chains, quantities, old.origin.dtype, total_draws)
     # Batches can be joined but not split, so each new end moves to the nearest old one. A last
     # batch much shorter than the others would be mistaken for poor mixing.
     cuts = np.append(0, ends[(old.counts == old.sizes) & (total_draws - ends >= old.sizes / 2)])

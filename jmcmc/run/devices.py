@@ -75,7 +75,7 @@ def choose(setup: Setup, traced: bool) -> Devices:
     devices, kernel = setup.devices, setup.start.kernel
     if devices is None:
         # A process with no device in the mesh could not take part.
-        devices = jax.devices() if jax.process_count() > 1 else jax.devices()[: setup.chains]
+        devices = tuple(jax.devices()[: None if jax.process_count() > 1 else setup.chains])
         if len(devices) == 1 or traced or boxes_in(kernel) or _is_placed(kernel):
             return Devices(None, setup.chains)
     elif boxes_in(kernel):

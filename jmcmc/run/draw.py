@@ -54,9 +54,10 @@ def draw(
         carry, records, used = devices.fetch(
             _piece(*shared, *carry, count, capacity, plan.store, engine, devices.mesh)
         )
-        if plan.store or has_failed(carry):
-            return Drawn(*carry, drawn.running, used), records if plan.store else None
-        return Drawn(*carry, absorb(drawn.running, records, count), used), None
+        drawn = Drawn(carry[0], carry[1], drawn.running, used)
+        if not plan.store and not has_failed(carry):
+            drawn = drawn._replace(running=absorb(drawn.running, records, count))
+        return drawn, records if plan.store else None
 
     if traced:
         return _all_at_once(advance, drawn, plan.draws, capacity, keeper)

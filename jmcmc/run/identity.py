@@ -50,7 +50,7 @@ def _form(tree: PyTree) -> Any:
 def _values(tree: PyTree) -> list[Any]:
     arrays = (np.asarray(to_bits(leaf), order="C") for leaf in jax.tree.leaves(tree))
     return [
-        (x.shape, x.dtype.name, hashlib.sha256(x.reshape(-1).view(np.uint8)).hexdigest())
+        (x.shape, x.dtype.name, hashlib.sha256(x.reshape(-1).view(np.uint8).data).hexdigest())
         for x in arrays
     ]
 

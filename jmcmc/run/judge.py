@@ -22,12 +22,12 @@ INTERRUPTED = "interrupted"
 
 
 class Ending(NamedTuple):
-    """Where a run stopped, after `count` draws."""
+    """Where a run stopped, after `done` draws."""
 
     warm: Warm
     drawn: Drawn
     records: Any
-    count: int
+    done: int
 
 
 def result(
@@ -76,7 +76,7 @@ def before_failure(ending: Ending, plan: Plan) -> Result | None:
     count = int(np.append(spoilt, True).argmax())
     if not count:
         return None
-    ending = ending._replace(records=first(ending.records, count), count=count)
+    ending = ending._replace(records=first(ending.records, count), done=count)
     text = "The run stopped early, because the black box failed."
     statistics = measure.statistics(ending.records[0], None)
     return _result(ending, plan, statistics, (stated("black box", health.INVALID, text),))
@@ -94,7 +94,7 @@ def _result(ending: Ending, plan: Plan, statistics: Any, checks: Any) -> Result:
     kernel, layout = ending.warm.kernel, Layout.of(plan.shape)
     return Result(
         *(draws, info, logdensity, kernel, states, engine),
-        *(statistics, tally, checks, layout, ending.count),
+        *(statistics, tally, checks, layout, ending.done),
     )
 
 

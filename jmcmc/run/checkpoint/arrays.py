@@ -46,6 +46,12 @@ class OnDisk(np.lib.mixins.NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self[...], dtype)
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(isinstance(target, OnDisk) for target in options.get("out", ())):
+            raise TypeError("Draws on disk are read-only. Read them with np.asarray first.")
+        arrays = (x[...] if isinstance(x, OnDisk) else x for x in inputs)
+        return getattr(ufunc, method)(*arrays, **options)
+
     def __jax_array__(self) -> jax.Array:
         return jnp.asarray(self[...])
 
@@ -168,7 +174,7 @@ class Arrays:
                 dtype=dtype,
                 fill_value=np.nan if dtype.kind == "f" else None,
                 # Draws are noise, which does not compress.
-                compressors=zarr.codecs.Crc32cCodec(),
+                compressors={"name": "crc32c"},
                 chunk_key_encoding={"name": "default", "separator": "."},
                 dimension_names=["chain", "draw", *(f"{name}_dim_{n}" for n in range(leaf.ndim))],
             )

@@ -100,7 +100,7 @@ def load(checkpoint: str | os.PathLike[str]) -> Result:
     facts, shown = saved
     chains, count = facts["chains"], facts["progress"][-1]
     layout = Layout.of(outline.shapes(facts["draw"]))
-    records = None, None, None
+    records: tuple[Any, Any, Any] = None, None, None
     if facts["records"] is not None:
         records = arrays.Arrays(path, facts["records"], chains, count).records()
 
