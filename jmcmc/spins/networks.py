@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jmcmc.core.colouring import colour
 from jmcmc.core.pytree import as_array, namespace
 from jmcmc.samplers import settings
 from jmcmc.spins import colouring as colourings
@@ -98,7 +99,7 @@ def graph(edges: Any, sites: int | None = None, *, colouring: Any = None) -> Net
     least = max(least, int(pairs.max(initial=0)) + 1)
     sites = least if sites is None else settings.whole(sites, "sites", least=least)
     if colouring is None:
-        colours = colourings.derive(sites, pairs)
+        colours = colour(sites, pairs)
     else:
         colours = colourings.checked(colouring, (sites,), pairs)
     arrays = pairs.T.astype(np.int32), weights, colours, *_schedule(pairs, colours)
