@@ -188,6 +188,8 @@ def _statistics(backend: Backend, running: Running, anchor: Array | None) -> sum
         # Batches may be shorter than the chain's memory, so allow for their own correlation.
         means = ((origin - origin[0] + running.offsets) / whole.sd).T
         independent = series.effective_size(backend, series.split(xp, means))
+        # Noise alone makes batches look anticorrelated, which would understate the error.
+        independent = xp.minimum(independent, chains * batches)
         total = chains * draws
         size = xp.minimum(independent / series.flatten(means).var(-1), total * xp.log10(total))
     complete = (running.counts == running.sizes).all()

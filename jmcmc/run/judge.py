@@ -57,6 +57,7 @@ def result(
         warm.restarted,
         _continuous(warm.kernel, setup.example, plan.shape, keep),
         count * plan.thin,
+        np.concatenate([np.full(x.size, not is_float(x)) for x in jax.tree.leaves(plan.shape)]),
     )
     checks = health.assess(evidence)
     if count < plan.draws:

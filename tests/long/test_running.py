@@ -48,7 +48,10 @@ def test_1e8_steps_in_float32():
 
     call = key(), logdensity, 103.0, jm.Metropolis(scale=4.0)
     result = jm.sample(*call, chains=1, draws=10**8, store=False)
-    assert result.ok and result.mcse < 1e-3 and 1e7 < result.ess < 4e7
+    assert result.ok and result.mcse < 1e-3
+    # An estimate from 32 batches is good to a quarter.
+    expected = 1000 * jm.diagnostics.ess_mean(jm.sample(*call, chains=1, draws=10**5).draws)
+    assert abs(np.log(result.ess / expected)) < STANDARD_ERRORS * 0.25
     assert abs(result.mean - 103) < STANDARD_ERRORS * result.mcse
     assert abs(result.sd - 3**0.5) < STANDARD_ERRORS * 1.5 * result.mcse
     # The acceptance rate of a random walk is the mean of min(1, ratio) over exact draws.
