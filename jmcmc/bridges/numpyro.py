@@ -22,7 +22,7 @@ class JointDensity(Staged):
         sites: position -> the latent and the deterministic sites, by name. Give it as `keep=`.
     """
 
-    sites: Staged
+    sites: Staged  # type: ignore[misc]
 
     def __call__(self, position: Any) -> Any:  # type: ignore[override]
         leaves, structure = jax.tree.flatten(as_arrays(position, "The position"))

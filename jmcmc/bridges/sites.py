@@ -16,7 +16,7 @@ from jmcmc.bridges.parts import part
 from jmcmc.core.dependent import Dependent
 from jmcmc.core.pytree import is_traced
 from jmcmc.core.staging import Staged, stage
-from jmcmc.core.support import Bounded, Integer, Support
+from jmcmc.core.support import Bounded, Support
 
 Site = dict[str, Any]
 _WRAPPERS = dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution
@@ -95,10 +95,13 @@ def read(model: Callable[[], None], latents: dict[str, Latent], position: Site) 
         elif site["type"] == "deterministic":
             deterministic[name] = site["value"]
     for name, latent in latents.items():
-        inside &= latent.support.contains(position[name])
-        if ends := bounds.get(name, {}):
-            walls = Integer if latent.support.is_discrete else Bounded
-            inside &= walls(ends.get("low"), ends.get("high")).contains(position[name])
+        x, ends = position[name], _known_bounds(latent.support) | bounds.get(name, {})
+        if latent.support.is_discrete:
+            # As a term for each entry, which `Enumerate` can update without reading the others.
+            total += jnp.where(x == jnp.clip(x, ends["low"], ends["high"]), 0, -np.inf).sum()
+        else:
+            inside &= latent.support.contains(x)
+            inside &= Bounded(**ends).contains(x) if latent.computed else True
     return Reading(jnp.where(inside, total, -np.inf), deterministic, bounds)
 
 
@@ -107,8 +110,7 @@ def support_of(name: str, latents: dict[str, Latent], whole: Staged) -> Support:
     _, fixed, computed = latents[name]
     if not computed:
         return fixed
-    known = {end: getattr(fixed, end, None) for end in ("low", "high")}
-    moving = {}
+    known, moving = _known_bounds(fixed), {}
     for end in computed:
         bound = part(whole, lambda reading, end=end: reading.bounds[name][end])  # type: ignore[misc]
         if bound.reads:
@@ -125,6 +127,10 @@ def support_of(name: str, latents: dict[str, Latent], whole: Staged) -> Support:
         return Bounded(**known | {end: bound.evaluate(position) for end, bound in moving.items()})
 
     return Dependent(stage(given, {name: latent.like for name, latent in latents.items()}), rank)
+
+
+def _known_bounds(support: Support) -> dict[str, Any]:
+    return {end: getattr(support, end, None) for end in ("low", "high")}
 
 
 def _trace(model: Callable[[], None], value_of_latent: Callable[[Site], Any]) -> dict[str, Site]:

@@ -13,8 +13,8 @@ from jmcmc.core.staging import Staged, stage
 from jmcmc.core.target import Target, float_dtype
 
 _RADIUS = 2.0
-_ATTEMPTS = 200
-_ATTEMPTS_PER_DOUBLING = 10
+_USUAL_ATTEMPTS, _ATTEMPTS = 20, 400
+_BOXES_PER_DOUBLING = 20
 
 
 class RandomStart(Staged):
@@ -27,7 +27,7 @@ class RandomStart(Staged):
 def random_start(target: Target, example: PyTree) -> RandomStart:
     """key -> a position, uniform in a box of unconstrained coordinates, where sampling can begin.
 
-    After a failure the boxes grow and shrink by turns. The last attempt is in the first box again,
+    After some failures the boxes grow and shrink by turns. The last attempt is in the first again,
     so that if all fail, the sampler reports an ordinary point.
     """
     leaves, structure = jax.tree.flatten(example)
@@ -40,12 +40,9 @@ def _search(target: Target, key: jax.Array, structure: Any, leaves: tuple[Any, .
     target, like = jax.lax.stop_gradient(target), structure.unflatten(leaves)
 
     def attempt(loop: tuple[Any, Any, PyTree]) -> tuple[Any, Any, PyTree]:
-        number = loop[0]
-        doublings = jnp.where(number % 2, number, -number) / _ATTEMPTS_PER_DOUBLING
-        radius = _RADIUS * 2 ** jnp.where(number < _ATTEMPTS, doublings, 0)
-        coordinates = _in_box(target, like, random.fold(key, number), radius)
-        position, _ = target.constrain(coordinates, like)
-        return number + 1, _is_usable(target, position), position
+        box = jnp.where(loop[0] < _ATTEMPTS, jnp.maximum(loop[0] - _USUAL_ATTEMPTS, 0), 0)
+        position, _ = target.constrain(_in_box(target, like, random.fold(key, loop[0]), box), like)
+        return loop[0] + 1, _is_usable(target, position), position
 
     blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
     return jax.lax.while_loop(
@@ -53,7 +50,8 @@ def _search(target: Target, key: jax.Array, structure: Any, leaves: tuple[Any, .
     )[2]
 
 
-def _in_box(target: Target, like: PyTree, key: jax.Array, radius: jax.Array) -> jax.Array:
+def _in_box(target: Target, like: PyTree, key: jax.Array, box: jax.Array) -> jax.Array:
+    radius = _RADIUS * 2 ** (jnp.where(box % 2, box, -box) / _BOXES_PER_DOUBLING)
     dtype = float_dtype(like)
     parts = []
     pairs: list[Any] = target.leaves(like)
@@ -64,9 +62,8 @@ def _in_box(target: Target, like: PyTree, key: jax.Array, radius: jax.Array) -> 
         elif support.high is None:
             part = support.low + radius * (1 + uniform) / 2
         else:
-            # Data often rule out one end in many entries at once. The smallest and the largest
-            # boxes put all entries at one end, and the first spreads them evenly.
-            share = uniform ** (radius / _RADIUS)
+            # Data often rule out one end in many entries at once, so try all at each end too.
+            share = jnp.where(box % 3, box % 3 - 1, uniform)
             rank = jnp.floor((support.high - support.low + 1) * share)
             part = jnp.minimum(support.low + rank, support.high)
         parts.append(part.astype(dtype).ravel())

@@ -45,7 +45,8 @@ def to_arviz(result: Any, dims: Any, coords: Any) -> xarray.DataTree:
 
 def _sample_statistics(result: Any) -> dict[str, Any]:
     """Those of ArviZ's schema that mean the same for this sampler."""
-    info, parts = result.info, [part for _, part, _ in moves(result.kernel.sampler)]
+    info = result.info
+    parts: list[Any] = [part for _, part, _ in moves(result.kernel.sampler)]
     # A run that is read from disk has only descriptions of its samplers.
     kinds = [part.describe().split(",")[0] for part in parts]
     words = set(" ".join(kinds).split())

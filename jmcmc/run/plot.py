@@ -172,8 +172,8 @@ def _traces(axes: Axes, values: np.ndarray, lines: list[_Line], stride: int, who
     if len(values) > _MOST_LINES:
         typical = values[:: math.ceil(len(values) / _CHAINS_IN_BAND)]
         bands = np.quantile(typical, [[0.05, 0.95], [0.25, 0.75]], 0, method="nearest")
-        for band, shade in zip(bands, ("0.87", "0.7"), strict=True):
-            axes.fill_between(steps, *band, color=shade, linewidth=0, step="mid")
+        for (bottom, top), shade in zip(bands, ("0.87", "0.7"), strict=True):
+            axes.fill_between(steps, bottom, top, color=shade, linewidth=0, step="mid")
     for chain, colour, label in lines:
         style: dict[str, Any] = {"linewidth": 0.5, "alpha": 0.75}
         if colour == _STUCK:
@@ -182,8 +182,10 @@ def _traces(axes: Axes, values: np.ndarray, lines: list[_Line], stride: int, who
             style |= {"linestyle": "", "marker": ".", "markersize": 2}
         axes.plot(steps, values[chain], color=colour, label=label or None, **style)
     if any(line.label for line in lines):
-        where = {"loc": "lower right", "bbox_to_anchor": (1.26, 1), "borderaxespad": 0}
-        axes.legend(ncols=4, fontsize=7, frameon=False, handlelength=1, columnspacing=1, **where)
+        tight: dict[str, Any] = {"borderaxespad": 0, "handlelength": 1, "columnspacing": 1}
+        axes.legend(
+            loc="lower right", bbox_to_anchor=(1.26, 1), ncols=4, fontsize=7, frameon=False, **tight
+        )
 
 
 def _marginal(
