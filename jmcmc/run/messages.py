@@ -92,6 +92,10 @@ _SENTENCES = {
         "the chains do not agree, chain {chain} least. Run longer or reparameterise. If they are "
         "in separate modes, sample with jm.Tempered."
     ),
+    "stuck": (
+        "{quantity} differs between chains but never changes within one ({count} such in all). Use "
+        "moves that lead from one such value to another, or sample with jm.Tempered."
+    ),
     "drifting": (
         "The chains are too short to agree on {quantity}, and have not settled: from before their "
         "first draw to their last, they drifted together by {drift:.2g} sd. Warm up for longer, or "

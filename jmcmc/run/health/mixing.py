@@ -45,17 +45,7 @@ def checks(xp: Any, evidence: Evidence) -> Iterator[Check]:
         # Chains too short to agree one by one are fine, if together they are in equilibrium.
         unmixed = high & ~_has_forgotten(stats, between, weight)
         yield _drifting(xp, evidence, high & ~unmixed)
-    worst = _highest(xp, stats.rhat, unmixed)
-    yield check(
-        "unmixed",
-        DOUBTFUL,
-        unmixed.any(),
-        quantity=worst,
-        count=unmixed.sum(),
-        rhat=stats.rhat[worst],
-        limit=np.float32(limit),
-        chain=abs(between[:, worst]).argmax(),
-    )
+    yield from _disagreeing(xp, stats, between, unmixed, limit)
     yield _few(xp, stats, weight)
     if chains > 1:
         yield _apart(xp, evidence, between, unmixed)
@@ -66,6 +56,26 @@ def _rhat_limit(chains: int, quantities: int) -> float:
     """Wider where chance does more: among many quantities, and with under four chains to split."""
     usual = _noise(2 * max(chains, _USUAL_CHAINS) - 1, 1)
     return 1 + _RHAT_EXCESS * _noise(2 * chains - 1, quantities) / usual
+
+
+def _disagreeing(
+    xp: Any, stats: diagnostics.Statistics, between: Any, unmixed: Any, limit: float
+) -> Iterator[Check]:
+    """Where no chain moves, R-hat divides by rounding error, so it is not quoted."""
+    stuck = unmixed & (stats.rhat > limit) & (stats.chain_sd == 0).all(0)
+    yield check("stuck", DOUBTFUL, stuck.any(), quantity=stuck.argmax(), count=stuck.sum())
+    moving = unmixed & ~stuck
+    worst = _highest(xp, stats.rhat, moving)
+    yield check(
+        "unmixed",
+        DOUBTFUL,
+        moving.any(),
+        quantity=worst,
+        count=moving.sum(),
+        rhat=stats.rhat[worst],
+        limit=np.float32(limit),
+        chain=abs(between[:, worst]).argmax(),
+    )
 
 
 def _has_forgotten(stats: diagnostics.Statistics, between: Any, weight: Any) -> Any:
