@@ -90,8 +90,15 @@ def test_statistics_match_the_single_functions(draws):
     assert np.isnan(found.nested_rhat).all()
 
 
+@pytest.fixture(params=["cpu", "gpu"])
+def platform(request, monkeypatch):
+    """Traced draws go back to NumPy on a CPU, and stay in XLA on any other platform."""
+    monkeypatch.setattr(jax, "default_backend", lambda: request.param)
+    backend._compiled.clear_cache()
+
+
 @pytest.mark.quick
-def test_jit_vmap_and_blocks_give_the_same_statistics(monkeypatch):
+def test_jit_vmap_and_blocks_give_the_same_statistics(monkeypatch, platform):
     x = np.stack([assorted(35, 41, seed) for seed in (0, 1)]).astype(np.float32)
     x[1, ..., 0], x[1, 2, 3, 1] = 7, np.nan
     expected = [statistics(part, part[:, 0]) for part in x]
@@ -103,7 +110,16 @@ def test_jit_vmap_and_blocks_give_the_same_statistics(monkeypatch):
         assert_same(type(traced)(*(np.asarray(part)[index] for part in traced)), wanted, 1e-3)
 
 
-def test_single_functions_work_under_jit():
+def test_traced_statistics_keep_float64_and_their_derivatives():
+    x = autoregression(0.5, (2, 9, 1))
+    with jax.enable_x64():
+        found, change = jax.jvp(lambda x: statistics(x).quantiles, (x,), (np.ones_like(x),))
+        np.testing.assert_allclose(jax.jit(diagnostics.rhat)(x), diagnostics.rhat(x), rtol=1e-12)
+    np.testing.assert_allclose(found, statistics(x).quantiles)
+    np.testing.assert_allclose(change, 1)
+
+
+def test_single_functions_work_under_jit(platform):
     def everything(x):
         return [getattr(diagnostics, name)(x) for name in REFERENCE] + [
             diagnostics.nested_rhat(x, 2)
@@ -150,10 +166,10 @@ def test_a_fair_bit_has_finite_diagnostics():
 
 
 @pytest.mark.parametrize(("centre", "scale"), [(1e4, 1), (0, 1e-20), (3e20, 1e20)])
-def test_float32_is_accurate_at_any_location_and_scale(centre, scale):
+def test_float32_is_accurate_at_any_location_and_scale(centre, scale, platform):
     x = (centre + scale * autoregression(0.5, (32, 200, 2))).astype(np.float32)
     expected = statistics(x.astype(float), x[:, 0])
-    for function in (statistics, jax.jit(statistics)):
+    for function in (statistics, jax.jit(lambda *x: statistics(*x))):
         for got, wanted in zip(function(x, x[:, 0]), expected, strict=True):
             assert got.dtype == np.float32
             np.testing.assert_allclose(got, wanted, rtol=2e-4, atol=1e-6 * min(scale, 1))

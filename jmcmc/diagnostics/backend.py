@@ -1,7 +1,8 @@
 """Where diagnostics run: in NumPy for arrays in host memory, and in JAX otherwise.
 
-NumPy sorts many times faster than XLA does on a CPU, and has nothing to compile. The formulas are
-written once, against `backend.xp`. This file holds the few operations that the two spell apart.
+NumPy sorts many times faster than XLA does on a CPU, and has nothing to compile, so there even
+traced draws are handed to it. The formulas are written once, against `backend.xp`. This file holds
+the few operations that the two spell apart.
 """
 
 import functools
@@ -18,6 +19,7 @@ import numpy as np
 from jmcmc.core.pytree import on_host
 
 Array = Any  # NumPy's or JAX's
+Formula = Callable[["Backend", Array], Any]
 _BLOCKS_WORTH_THREADS = 6
 
 
@@ -25,7 +27,7 @@ class Host:
     """NumPy, on blocks that stay in the processor's cache."""
 
     xp: Any = np
-    block_values = 2**17
+    block_values = 2**16
 
     def sort(self, rows: Array) -> tuple[Array, Array]:
         """Each row in order, and the permutation that `unsort` undoes."""
@@ -48,11 +50,25 @@ class Host:
     def normal_scores(self, starts: Array, dtype: Any) -> Array:
         """Scores for sorted rows in which `starts` marks the first of each run of equal values."""
         size = starts.shape[-1]
-        first = np.flatnonzero(starts)
-        length = np.diff(first, append=starts.size)
-        first -= first // size * size
-        scores = _score_table(size, dtype).take(2 * first + length - 1)
-        return scores.repeat(length).reshape(starts.shape)
+        table = _score_table(size, dtype)
+        scores = np.tile(table[::2], len(starts))
+        # Only ties need more work. Each stretch of them has its first value just before it.
+        tied = ~starts.ravel()
+        edges = np.flatnonzero(np.append(tied[1:], False) != tied)
+        first, last = edges[::2], edges[1::2]
+        shared = table.take(first + last - first // size * (2 * size))
+        scores[first] = shared
+        scores[np.flatnonzero(tied)] = shared.repeat(last - first)
+        return scores.reshape(starts.shape)
+
+    def lagged_products(self, series: Array, lags: int) -> Array:
+        """For each of a few lags, the products of (..., chain, draw) with itself, summed."""
+        *leading, chains, draws = series.shape
+        size = chains * (draws + lags)
+        padded = np.zeros((*leading, size + lags - 1), series.dtype)
+        padded[..., :size].reshape(*leading, chains, -1)[..., :draws] = series
+        later = np.lib.stride_tricks.sliding_window_view(padded, size, axis=-1)
+        return np.vecdot(later[..., :1, :], later)
 
     def power_spectrum(self, series: Array, length: int) -> Array:
         """The squared unitary transform of (..., chain, draw), padded, and summed over chains."""
@@ -89,6 +105,10 @@ class Host:
             apply: Any = pool.map if len(blocks) >= _BLOCKS_WORTH_THREADS else map
             results = apply(np.errstate(all="ignore")(function), blocks)
             return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
+
+    def by_quantity(self, formula: Formula, draws: Array) -> Any:
+        """Apply `formula` to the `rows` of `draws`. Its results lead with the quantity axis."""
+        return self.in_blocks(lambda block: formula(self, self.rows(block)), draws, 2)
 
 
 class Traced:
@@ -144,6 +164,17 @@ class Traced:
         wanted[size - size % width :] += -size % width
         return jax.tree.map(lambda blocks: jax.lax.collapse(blocks, 0, 2)[wanted], results)
 
+    def by_quantity(self, formula: Formula, draws: Array) -> Any:
+        def in_xla(draws: Array) -> Any:
+            return self.in_blocks(lambda block: formula(self, self.rows(block)), draws, 2)
+
+        if jax.default_backend() != "cpu":
+            return in_xla(draws)
+        shapes = jax.eval_shape(in_xla, draws)
+        in_numpy = jax.custom_jvp(functools.partial(_called_back, formula, shapes))
+        in_numpy.defjvp(functools.partial(jax.jvp, in_xla))
+        return in_numpy(draws.astype(jnp.promote_types(draws.dtype, jnp.float32)))
+
 
 Backend = Host | Traced
 HOST, TRACED = Host(), Traced()
@@ -173,6 +204,29 @@ def as_draws(draws: Any) -> Array:
             f"{draws.shape}. For a single chain, pass draws[None]."
         )
     return draws
+
+
+def _called_back(formula: Formula, shapes: Any, draws: Array) -> Any:
+    """`HOST.by_quantity` under a trace. Under `vmap` it is one call, with more quantities."""
+    dtype = draws.dtype
+
+    # Floats travel as 32-bit words, because the thread of a callback may not have x64 on.
+    def call(words: Array) -> Any:
+        draws = np.asarray(words).view(dtype)
+        *batch, chains, count, quantities = draws.shape
+        joined = np.moveaxis(draws, (-3, -2), (0, 1)).reshape(chains, count, -1)
+        with np.errstate(all="ignore"):
+            results = HOST.by_quantity(formula, joined)
+
+        def packed(x: Array) -> Array:
+            x = x.reshape(*batch, quantities, *x.shape[1:])
+            return np.ascontiguousarray(x, dtype).view(np.uint32)
+
+        return jax.tree.map(packed, results)
+
+    words = jax.eval_shape(lambda tree: jax.tree.map(lambda x: x.view(np.uint32), tree), shapes)
+    results = jax.pure_callback(call, words, draws.view(np.uint32), vmap_method="expand_dims")
+    return jax.tree.map(lambda x: x.view(dtype), results)
 
 
 @functools.partial(jax.jit, static_argnums=0)

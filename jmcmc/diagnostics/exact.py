@@ -14,9 +14,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jmcmc.diagnostics import moments, series
-from jmcmc.diagnostics.backend import Array, Backend, as_draws, dispatch
-
-Formula = Callable[[Backend, Array], Array]
+from jmcmc.diagnostics.backend import Array, Backend, Formula, as_draws, dispatch
 
 
 def rhat(draws: ArrayLike) -> Array:
@@ -82,13 +80,13 @@ def _evaluate(function: Callable[..., Array], draws: Any, *more: Array) -> Array
 
 @functools.cache  # The same function each time, so that jit finds its compiled program.
 def _each_quantity(formula: Formula) -> Formula:
-    def of_block(backend: Backend, block: Array) -> Array:
-        xp, rows = backend.xp, backend.rows(block)
+    def of_rows(backend: Backend, rows: Array) -> Array:
+        xp = backend.xp
         if rows.shape[-1] < series.FEWEST_DRAWS or not rows.size:
             return xp.full(len(rows), xp.nan, rows.dtype)
         return xp.where(series.varies(xp, rows), formula(backend, rows), xp.nan)
 
-    return lambda backend, draws: backend.in_blocks(functools.partial(of_block, backend), draws, 2)
+    return lambda backend, draws: backend.by_quantity(of_rows, draws)
 
 
 def _rhat(backend: Backend, rows: Array) -> Array:

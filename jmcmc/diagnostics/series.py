@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from jmcmc.diagnostics.backend import Array, Backend
+from jmcmc.diagnostics.backend import Array, Backend, Host
 from jmcmc.diagnostics.moments import (
     bessel,
     mean_and_variance,
@@ -13,6 +13,7 @@ from jmcmc.diagnostics.moments import (
 
 FEWEST_DRAWS = 4
 TAILS = (0.05, 0.95)
+_FEW_LAGS = 24
 
 
 def flatten(rows: Array) -> Array:
@@ -78,25 +79,43 @@ def varies(xp: Any, rows: Array) -> Array:
 
 def effective_size(backend: Backend, halves: Array) -> Array:
     """By Geyer's (1992) initial monotone sequence, over the last two axes. NaN for a constant."""
-    xp = backend.xp
-    chains, draws = halves.shape[-2:]
-    total = chains * draws
+    draws = halves.shape[-1]
     means = halves.mean(-1, keepdims=True)
-    length = min(odd << (-(-2 * draws // odd) - 1).bit_length() for odd in (1, 3, 5))
-    power = backend.power_spectrum(halves - means, length)
-    last_pair = max(0, (draws - 3) // 2)
-    covariance = xp.fft.irfft(power, length)[..., : 2 * last_pair + 2] * (length / total)
+    centred = halves - means
+    if not isinstance(backend, Host) or draws < 2 * _FEW_LAGS:
+        return _geyer(backend, _all_lags(backend, centred), means, draws)[0]
+    # For chains that mix well the sequence ends within a few lags, which need no transform.
+    size, ended = _geyer(backend, backend.lagged_products(centred, _FEW_LAGS), means, draws)
+    if not ended.all():
+        slow = ~ended
+        size[slow] = _geyer(backend, _all_lags(backend, centred[slow]), means[slow], draws)[0]
+    return size
 
+
+def _all_lags(backend: Backend, centred: Array) -> Array:
+    """As `lagged_products`, for all the lags that Geyer's sequence may use."""
+    draws = centred.shape[-1]
+    length = min(odd << (-(-2 * draws // odd) - 1).bit_length() for odd in (1, 3, 5))
+    power = backend.power_spectrum(centred, length)
+    return backend.xp.fft.irfft(power, length)[..., : 2 * max(0, (draws - 3) // 2) + 2] * length
+
+
+def _geyer(backend: Backend, products: Array, means: Array, draws: int) -> tuple[Array, Array]:
+    """The effective size, and whether the sequence ended within the lags of `products`."""
+    xp = backend.xp
+    chains = means.shape[-2]
+    total = chains * draws
+    covariance = products / total
     within = covariance[..., :1]
     variance = within + means.var(-2) * bessel(chains)
     correlation = 1 - (within * bessel(draws) - covariance) / variance
-    pair = xp.arange(last_pair + 1)
+    pair = xp.arange(products.shape[-1] // 2)
     even = xp.where(pair == 0, 1, correlation[..., ::2])
     sums = even + correlation[..., 1::2]
 
-    stop = xp.argmax((sums <= 0) | (pair == last_pair), axis=-1, keepdims=True)
+    stop = xp.argmax((sums <= 0) | (pair == len(pair) - 1), axis=-1, keepdims=True)
     # The even lag of the pair that ends the sum steadies the estimate for antithetic chains.
     closing = xp.where((pair == stop) & ((even > 0) | (sums >= 0)), even, 0)
     time = xp.where(pair < stop, 2 * backend.running_minimum(sums), closing).sum(-1) - 1
     size = total / xp.maximum(time, 1 / math.log10(total))
-    return xp.where(variance[..., 0] > 0, size, xp.nan)
+    return xp.where(variance[..., 0] > 0, size, xp.nan), ~(sums > 0).all(-1)

@@ -53,7 +53,7 @@ def statistics(
     For `MANY_CHAINS` or more of under 32 draws, sample sizes come from the scatter of the chains'
     means, which needs only one draw a chain.
 
-    `ranked=False` sorts nothing, which under `jit` on a CPU is many times faster. There are then
+    `ranked=False` sorts nothing, and under `jit` calls no Python. There are then
     no quantiles, and split R-hat and all the sample sizes are those of the mean.
     """
     array = as_draws(draws)
@@ -115,10 +115,7 @@ def _statistics(backend: Backend, draws: Array, anchor: Array | None) -> Statist
         budget = min(budget, max(_RANKED_IN_ALL // draws.shape[2], _FEWEST_RANKED_VALUES))
     ranked = min(chains, max(_FEWEST_RANKED_CHAINS, budget // count))
     chosen = np.linspace(0, chains - 1, ranked).round().astype(int) if ranked < chains else ...
-    width = max(1, backend.block_values // (ranked * count))
-    rhat, sizes, kurtosis, quantiles = backend.in_blocks(
-        lambda block: _from_ranks(backend, backend.rows(block[chosen])), draws, 2, width
-    )
+    rhat, sizes, kurtosis, quantiles = backend.by_quantity(_from_ranks, draws[chosen])
     finite = xp.isfinite(whole.mean)
     rhat = xp.where(finite, rhat, xp.nan)
     mean_size, bulk, *tails = xp.where(finite, sizes.T * (chains / ranked), xp.nan)

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jmcmc.core.keys import from_bits, is_key, to_bits
 from jmcmc.engines.fused import program
 from jmcmc.engines.fused.launch import Machine, chains_p, machine_of
 from jmcmc.engines.fused.scalar import Unsupported
@@ -48,8 +49,8 @@ def run(job: Job, machine: Machine, only_if_faster: bool = False) -> tuple[Any, 
     hoisted = len(traced.consts)
 
     def step(*arrays: jax.Array) -> list[jax.Array]:
-        args = list(map(_from_bits, arrays, before))
-        return list(map(_to_bits, jax.core.eval_jaxpr(jaxpr, args[:hoisted], *args[hoisted:])))
+        args = list(map(from_bits, arrays, before))
+        return list(map(to_bits, jax.core.eval_jaxpr(jaxpr, args[:hoisted], *args[hoisted:])))
 
     types = [_bit_types(x) for x in (shared, one_chain, record)]
     build = functools.partial(
@@ -61,12 +62,12 @@ def run(job: Job, machine: Machine, only_if_faster: bool = False) -> tuple[Any, 
     if only_if_faster and (objection := machine.objection(built, chains)):
         raise Unprofitable(objection)
     how = machine.prepare(built, chains)
-    rows = [_to_bits(x)[None] for x in (jnp.int32(job.steps), *shared)]
+    rows = [to_bits(x)[None] for x in (jnp.int32(job.steps), *shared)]
     results = chains_p.bind(
-        *rows, *map(_to_bits, carry), program=built, build=build, machine=machine, chains=chains
+        *rows, *map(to_bits, carry), program=built, build=build, machine=machine, chains=chains
     )
     leaves, tree = jax.tree.flatten((last, record))
-    last, records = jax.tree.unflatten(tree, map(_from_bits, results, leaves))
+    last, records = jax.tree.unflatten(tree, map(from_bits, results, leaves))
     return last, records, how
 
 
@@ -74,18 +75,6 @@ def _describe(tree: Any) -> Any:
     return [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
 
 
-def _is_key(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
-def _to_bits(x: Any) -> jax.Array:
-    return jax.random.key_data(x) if _is_key(x) else jnp.asarray(x)
-
-
-def _from_bits(x: jax.Array, like: Any) -> jax.Array:
-    return jax.random.wrap_key_data(x, dtype=like.dtype) if _is_key(like) else x
-
-
 def _bit_types(tree: Any) -> list[jax.ShapeDtypeStruct]:
-    bits = (jax.eval_shape(_to_bits, x) if _is_key(x) else x for x in jax.tree.leaves(tree))
+    bits = (jax.eval_shape(to_bits, x) if is_key(x) else x for x in jax.tree.leaves(tree))
     return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in bits]
