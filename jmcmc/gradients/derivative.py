@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.callbacks import require_callable
@@ -47,9 +48,20 @@ def derivative(
                 )
             return (estimate.jackknife.whole, estimate.jackknife.shifts), estimate
 
-        few = sum(map(np.size, jax.tree.leaves(parameters))) <= _MOST_FORWARD
-        transform = jacobian or (jax.jacfwd if few else jax.jacrev)
+        transform = jacobian or _cheapest(parameters)
         (whole, shifts), estimate = transform(statistic, has_aux=True)(parameters)
         return estimate.with_statistic(Jackknife(whole, shifts, estimate.jackknife.shares))
 
     return differentiated
+
+
+def _cheapest(parameters: PyTree) -> Callable[..., Any]:
+    if jnp.isscalar(parameters) and jnp.issubdtype(jnp.result_type(parameters), jnp.floating):
+        return _slope
+    few = sum(map(np.size, jax.tree.leaves(parameters))) <= _MOST_FORWARD
+    return jax.jacfwd if few else jax.jacrev
+
+
+def _slope(function: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
+    """`jax.jacfwd` in one number, without the `vmap` inside which the sampler compiles anew."""
+    return lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),), has_aux=has_aux)[1:]
