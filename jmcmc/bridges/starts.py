@@ -8,13 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import random
-from jmcmc.core.pytree import PyTree
+from jmcmc.core.pytree import PyTree, take
 from jmcmc.core.staging import Staged, stage
 from jmcmc.core.target import Target, float_dtype
 
 _RADIUS = 2.0
 _USUAL_ATTEMPTS, _ATTEMPTS = 20, 400
 _BOXES_PER_DOUBLING = 20
+# A point is drawn in towards the centre if that raises its log-density by more than `_CLIFF`.
+# Warm-up may never climb from there. Points keep their directions, and so still lie apart.
+_REACHES = np.array([1, 0.5, 0.25], np.float32)
+_CLIFF = 1000.0
 
 
 class RandomStart(Staged):
@@ -41,8 +45,15 @@ def _search(target: Target, key: jax.Array, structure: Any, leaves: tuple[Any, .
 
     def attempt(loop: tuple[Any, Any, PyTree]) -> tuple[Any, Any, PyTree]:
         box = jnp.where(loop[0] < _ATTEMPTS, jnp.maximum(loop[0] - _USUAL_ATTEMPTS, 0), 0)
-        position, _ = target.constrain(_in_box(target, like, random.fold(key, loop[0]), box), like)
-        return loop[0] + 1, _is_usable(target, position), position
+
+        def candidate(reach: jax.Array) -> tuple[PyTree, jax.Array]:
+            coordinates = _in_box(target, like, random.fold(key, loop[0]), box, reach)
+            position, _ = target.constrain(coordinates, like)
+            return position, _height(target, position)
+
+        positions, heights = jax.lax.map(candidate, _REACHES)
+        chosen = jnp.argmax(heights >= heights.max() - _CLIFF)
+        return loop[0] + 1, heights[chosen] > -np.inf, take(positions, chosen)
 
     blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
     return jax.lax.while_loop(
@@ -50,8 +61,8 @@ def _search(target: Target, key: jax.Array, structure: Any, leaves: tuple[Any, .
     )[2]
 
 
-def _in_box(target: Target, like: PyTree, key: jax.Array, box: jax.Array) -> jax.Array:
-    radius = _RADIUS * 2 ** (jnp.where(box % 2, box, -box) / _BOXES_PER_DOUBLING)
+def _in_box(target: Target, like: PyTree, key: jax.Array, box: Any, reach: Any) -> jax.Array:
+    radius = reach * _RADIUS * 2 ** (jnp.where(box % 2, box, -box) / _BOXES_PER_DOUBLING)
     dtype = float_dtype(like)
     parts = []
     pairs: list[Any] = target.leaves(like)
@@ -70,11 +81,12 @@ def _in_box(target: Target, like: PyTree, key: jax.Array, box: jax.Array) -> jax
     return jnp.concatenate(parts)
 
 
-def _is_usable(target: Target, position: PyTree) -> jax.Array:
+def _height(target: Target, position: PyTree) -> jax.Array:
+    """The log-density, or minus infinity where a chain could not start."""
     try:
         value, gradient = jax.value_and_grad(target, allow_int=True)(position)
     except (TypeError, ValueError, NotImplementedError):
         value, gradient = target(position), None  # It has no gradient, so no sampler will ask.
     slopes = [leaf for leaf in jax.tree.leaves(gradient) if leaf.dtype != jax.dtypes.float0]
     finite = [jnp.isfinite(array).all() for array in (value, *slopes)]
-    return target.contains(position) & jnp.stack(finite).all()
+    return jnp.where(target.contains(position) & jnp.stack(finite).all(), value, -np.inf)

@@ -173,6 +173,19 @@ def test_every_chain_gets_a_possible_start_where_the_usual_box_has_none():
     assert (starts["top"] > 500).all() and np.asarray(starts["present"])[:, seen].all()
 
 
+def test_starts_lie_apart_but_not_far_down_a_cliff():
+    def model(steepness):
+        numpyro.factor("cliff", -jnp.exp(steepness * flat("x", constraints.real)))
+
+    def starts(steepness):
+        init = jm.from_numpyro(model, jnp.asarray(steepness))[1]
+        return draw(init, jax.random.split(key(), 200))["x"]
+
+    draw = jax.jit(lambda init, keys: jax.vmap(init)(keys))
+    assert stats.kstest(starts(1.0), stats.uniform(-2, 4).cdf).pvalue > 1e-3
+    assert starts(10.0).max() < 0.75 and starts(10.0).min() < -1.8
+
+
 def test_new_data_compiles_nothing_and_gives_its_own_posterior(compilations):
     def model(y, shape=2):
         rate = sample("rate", dist.Gamma(shape, 1))
