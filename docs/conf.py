@@ -32,6 +32,8 @@ toc_object_entries_show_parents = "hide"
 SECTIONS = {
     "jmcmc.run": "Runs",
     "jmcmc.core.support": "Supports",
+    "jmcmc.bridges": "Densities from elsewhere",
+    "jmcmc.core.blackbox": "Densities from elsewhere",
     "jmcmc.samplers": "Samplers",
     "jmcmc.gradients": "Expectations and gradients",
     "jmcmc.markov": "Finite chains",
@@ -59,7 +61,9 @@ def entry(name: str, value: Any) -> str:
         return f".. autoclass:: {name}"  # Its methods are those of its base.
     # Users make no class whose constructor is only a dataclass's list of fields.
     signature = "()" if value.__dataclass_params__.init else ""
-    members = ":members:", ":inherited-members: Model, Frozen", ":special-members: __call__"
+    shown_elsewhere = [base.__name__ for base in value.__mro__[1:] if hasattr(jmcmc, base.__name__)]
+    left_out = ", ".join([*shown_elsewhere, "Model", "Frozen"])
+    members = ":members:", f":inherited-members: {left_out}", ":special-members: __call__"
     return "\n   ".join([f".. autoclass:: {name}{signature}", *members])
 
 
