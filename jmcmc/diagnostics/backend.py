@@ -27,7 +27,7 @@ class Host:
     """NumPy, on blocks that stay in the processor's cache."""
 
     xp: Any = np
-    block_values = 2**16
+    block_values = 2**18
 
     def sort(self, rows: Array) -> tuple[Array, Array]:
         """Each row in order, and the permutation that `unsort` undoes."""

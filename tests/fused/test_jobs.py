@@ -121,6 +121,20 @@ def test_a_job_with_stopped_gradients_runs_inside_grad():
         assert jax.grad(loss)(2.0) == 12
 
 
+@pytest.mark.quick
+def test_interleaved_loops_take_each_element_once():
+    """Whole turns, a last vector that overlaps, and one that is idle."""
+    lengths = 17, 48, 64, 100, 113, 128, 227
+    rng = np.random.default_rng(0)
+    carry = [rng.normal(size=(2, length)).astype(np.float32) for length in lengths]
+
+    def function(_, rows):
+        return [(jnp.exp(x), jnp.exp(x).sum(), (jnp.exp(x) > 1).sum()) for x in rows]
+
+    case = one_step(function, (), carry)
+    assert_same(run_fused("host", case), run_scan(case))
+
+
 def test_a_long_sum_keeps_its_accuracy():
     y = np.full(2_000_000, 1.1, np.float32)
     total = run_fused("host", one_step(lambda y, x: (x * y).sum(), y, np.ones(1, np.float32)))[1]

@@ -23,7 +23,6 @@ template <class T, class Offset, Offset stride> struct Strided {
 #define SYNC() synchronize(team)
 #define PARALLEL(i, n) \
   in_turns<n>(lane, [&](const int turn, const int i) __attribute__((always_inline))
-#define INDEX(i, n)
 #define END_PARALLEL )
 #define REPEAT(i, n) for (int i = 0; i < n; i++)
 #define FILL(array, value, n) \

@@ -8,7 +8,7 @@ computed by each lane for itself.
 from collections import defaultdict
 from collections.abc import Sequence, Set
 
-from jmcmc.engines.fused import control, scalar, schedule
+from jmcmc.engines.fused import control, interleave, scalar, schedule
 from jmcmc.engines.fused.arithmetic import bits
 from jmcmc.engines.fused.scalar import Node
 from jmcmc.engines.fused.tensor import neutral
@@ -40,6 +40,7 @@ class Emitter(Writer):
         self.common = {x: f"c{k}" for k, x in enumerate(tabulated(roots[0])) if x not in varying}
         self.results: dict[Node, list[str]] = {}
         self.exchanges = 0.0
+        self.widest = 32  # bits, of the numbers in the parallel loop that is open
         self.block(roots)
 
     def visible(self, nodes: Sequence[Node]) -> dict[Node, str]:
@@ -194,9 +195,9 @@ class Emitter(Writer):
         extent = bound[-1].attr[0]
         with self.scope("", self.visible(nodes)):
             if self.vectors:
-                widest = max(32, *(bits(x.dtype) for x in (*nodes, *contents, *self.names)))
-                self.line(f"constexpr int W = vector_width({extent}, {widest});")
-                self.line(f"using Mask = Vector<i{widest}, W>;")
+                self.widest = max(32, *(bits(x.dtype) for x in (*nodes, *contents, *self.names)))
+                self.line(f"constexpr int W = vector_width({extent}, {self.widest});")
+                self.line(f"using Mask = Vector<i{self.widest}, W>;")
             partial = {x: self.accumulator(x, self.vectors) for x in sums}
             self.nest(bound, targets | partial, parallel=True)
             for node, name in partial.items():
@@ -221,8 +222,10 @@ class Emitter(Writer):
             with self.scope(f"REPEAT({i}, {extent})", names, extent):
                 self.nest(indices[1:], targets, parallel)
             return
-        if self.vectors:
-            self.in_vectors.add(i)
+        self.parallel_loop(index, names, targets)
+
+    def parallel_loop(self, index: Node, names: dict[Node, str], targets: dict[Node, str]) -> None:
+        i, extent = names[index], index.attr[0]
         blocked = {
             name: self.accumulator(node, self.vectors)
             for node, name in targets.items()
@@ -230,13 +233,23 @@ class Emitter(Writer):
         }
         self.parallel, self.extent = index, extent
         self.by_reciprocal = _by_reciprocal(list(targets), index)
+        start, outer, work = len(self.lines), set(self.in_vectors), self.work[extent]
+        if self.vectors:
+            self.in_vectors.add(i)
         with self.scope(f"PARALLEL({i}, {extent})", names):
-            self.line(f"INDEX({i}, {extent});")
             self.nest((), {node: blocked.get(name, name) for node, name in targets.items()}, False)
             for whole, part in blocked.items():
                 self.line(
                     f"if (turn % 64 == 63) {{ {whole} += {part}; {part} = decltype({part})(); }}"
                 )
+        if (
+            self.vectors
+        ):  # The host's loop takes the place of the header, now that its body is known.
+            body, own = self.lines[start + 1 :], self.in_vectors - outer
+            # Only a loop that runs at every step is worth more code.
+            instructions = (self.work[extent] - work) / self.weight if self.weight >= 1 else 0
+            count = interleave.vectors_a_turn(extent, self.widest, instructions, len(body))
+            self.lines[start:] = interleave.loop(i, extent, body, own, count)
         self.line("END_PARALLEL;")
         for whole, part in blocked.items():
             self.line(f"{whole} += {part};")
@@ -248,11 +261,10 @@ class Emitter(Writer):
         if node.op == "reduce":
             vector = name in self.in_vectors
             term = self.value(node.args[0], vector)
+            total = self.operation(node.attr, node.dtype, [name, term], vector)
             if vector and node.bound[-1] is self.parallel and self.is_vector(self.parallel):
-                term = (
-                    f"m::select(fresh, {term}, {self.value(neutral(node.attr, node.dtype), True)})"
-                )
-            self.line(f"{name} = {self.operation(node.attr, node.dtype, [name, term], vector)};")
+                total = f"m::select(fresh, {total}, {name})"
+            self.line(f"{name} = {total};")
             return
         for where, x in zip(node.args[1::2], node.args[2::2], strict=True):
             if self.is_vector(where) or node in self.varying:

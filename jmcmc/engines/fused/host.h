@@ -58,12 +58,14 @@ template <int W, class T, class V> FUNCTION void store(T* array, Vector<i32, W> 
 
 alignas(64) static const i32 COUNTING[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
-// The last vector overlaps the one before it, so nothing reads past the end. `fresh` masks repeats.
-#define PARALLEL(i, n) for (int turn = 0; turn < (n + W - 1) / W; turn++)
-#define INDEX(i, n)                                                  \
-  const int first = n % W == 0 || turn * W < n - W ? turn * W : n - W; \
-  const Vector<i32, W> i = first + load<W>(COUNTING, 0);              \
-  const Mask fresh = n % W == 0 ? ~Mask{} : convert<Mask>(i >= turn * W)
+// A turn takes `count` vectors, of which this is the one at `place`. The last vectors overlap those
+// before, so nothing reads past the end. `fresh` masks the repeats.
+#define PARALLEL(n, count) for (int turn = 0; turn < (n - 1) / (W * count) + 1; turn++)
+#define INDEX(i, first, fresh, n, count, place)                                    \
+  const int due_##i = (turn * count + place) * W;                                  \
+  const int first = n % (W * count) == 0 || due_##i < n - W ? due_##i : n - W;     \
+  const Vector<i32, W> i = first + load<W>(COUNTING, 0);                           \
+  const Mask fresh = n % (W * count) == 0 ? ~Mask{} : convert<Mask>(i >= due_##i)
 #define END_PARALLEL
 #define REPEAT(i, n) for (int i = 0; i < n; i++)
 #define SYNC()
@@ -215,7 +217,7 @@ VECTOR log(V x) {
 }
 
 VECTOR log1p(V x) {
-  V sum = 1 + x, y = log(sum), lost = (x - (sum - 1)) / sum;
+  V sum = 1 + x, y = log(sum), lost = (x - (sum - 1)) * (1 / sum);
   return sum == 1 ? x : lost == lost ? y + lost : y;
 }
 

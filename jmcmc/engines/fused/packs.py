@@ -7,10 +7,10 @@ from typing import NamedTuple
 from jmcmc.engines.fused.arithmetic import bits
 from jmcmc.engines.fused.emit import LONGEST_SUM, Emitter, tabulated
 from jmcmc.engines.fused.scalar import Node
+from jmcmc.engines.fused.writer import VECTOR_BITS
 
 # Packs can leave cores idle, so there must be several, and each core must get twice as much done.
 FEWEST_CHAINS, GAIN = 16, 2
-_VECTOR_BITS = 512
 _CACHED_ELEMENTS = 2**17
 
 
@@ -44,7 +44,7 @@ def attempt(
     if sum(work * extent for extent, work in packed.work.items()) > affordable:
         return None
     widest = max(32, *(bits(node.dtype) for node in varying if node.dtype))
-    return packed, Pack(min(width, _VECTOR_BITS // widest), widest, chains)
+    return packed, Pack(min(width, VECTOR_BITS // widest), widest, chains)
 
 
 def _varying(roots: Sequence[Node], per_chain: Container[int]) -> set[Node] | None:

@@ -18,6 +18,7 @@ _DEARER_ON_VECTORS = {
     **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh"), 24),
     **dict.fromkeys(("exp2", "log2", "sin", "cos", "tan", "cbrt", "pow", "atan2", "fmod"), 100),
 }
+VECTOR_BITS = 512  # what plans assume, so that they are the same on every host
 USUAL_TRIPS = 8  # a guess, for weighing a loop whose length is known only at run time
 
 
