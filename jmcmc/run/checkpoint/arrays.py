@@ -127,6 +127,9 @@ class Arrays:
                 flush(self._root / array.path / name)
         self.count = end
 
+    def is_small(self, draws: int) -> bool:
+        return draws * self.row_bytes <= IN_MEMORY_BYTES
+
     def verify(self) -> None:
         """Read every draw, which checks its file's checksum."""
         rows = max(IN_MEMORY_BYTES // 8 // self.row_bytes, 1)
@@ -139,7 +142,7 @@ class Arrays:
         leaves: Any = self._on_disk()
         if not self.count:
             leaves = [np.zeros((self._chains, 0, *x.shape), x.dtype) for x in self._leaves]
-        if self.count * self.row_bytes <= IN_MEMORY_BYTES:
+        if self.is_small(self.count):
             leaves = [convert(np.asarray(leaf)) for leaf in leaves]
         draws, stats = outline.filled(self._facts["outline"], leaves)
         return draws, Info(*(stats[name] for name in _INFO), {}), stats["logdensity"]  # type: ignore[call-arg]

@@ -59,6 +59,7 @@ class Saver(Keeper):
         self._drawn: Drawn | None = None
         self._waiting: list[Any] = []
         self._waiting_bytes = 0
+        self._in_memory = False
         if self._earlier is not None:
             self._refuse_another_run(self._earlier.facts)
             self.windows, self.warm_steps, self.count = self._earlier.facts["progress"]
@@ -77,6 +78,8 @@ class Saver(Keeper):
         self._facts = report.of_plan(self._plan, fresh) | {"identity": self._identity}
         if self._earlier is None:
             self._open_arrays(self._facts)
+            # Draws that would be read back at the end are held as well, which is quicker.
+            self._in_memory = self._arrays is not None and self._arrays.is_small(self.draws)
             self._save()
         else:
             self._warm = self._restored("warm", fresh, self._earlier)
@@ -100,7 +103,8 @@ class Saver(Keeper):
     def add_piece(self, drawn: Drawn, records: Any, count: int, sound: bool = True) -> None:
         if not sound:
             return
-        self._drawn, self.count = jax.block_until_ready(drawn), self.count + count
+        self._drawn = jax.block_until_ready(drawn)
+        super().add_piece(drawn, records if self._in_memory else None, count)
         if self._arrays is not None and self._devices.leads:
             self._waiting.append(first(jax.device_get(records), count))
             self._waiting_bytes += count * self._arrays.row_bytes
@@ -111,8 +115,8 @@ class Saver(Keeper):
         _together(self._devices, self._save)
         if not self._devices.leads:
             self._open_arrays(self._facts)
-        if self._arrays is None:
-            return None
+        if self._arrays is None or self._in_memory:
+            return super().records()
         draws, *rest = self._arrays.records(jnp.asarray)
         return jax.tree.structure(self._plan.shape).unflatten(jax.tree.leaves(draws)), *rest
 
