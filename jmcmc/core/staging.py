@@ -8,6 +8,7 @@ import functools
 import hashlib
 import math
 import os
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,9 @@ _CUSTOM_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
 # What a loop of unknown length, or a call out to Python, is taken to cost.
 _UNKNOWN_TRIPS = 30
 _CALLBACK_COST = 10**6
+_inner_jaxprs: weakref.WeakKeyDictionary[Any, tuple["Program", "_Reader"]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @dataclass(frozen=True)
@@ -194,6 +198,19 @@ class _Reader:
             numbers.update((var, (len(lines), n)) for n, var in enumerate(equation.outvars))
         return (*lines, *map(name, jaxpr.outvars))
 
+    def inner(self, jaxpr: Any) -> Hashable:
+        """JAX keeps the jaxprs of jitted functions, and they never change, so each is read once."""
+        known = _inner_jaxprs.get(jaxpr)
+        if known is None:
+            reader = _Reader()
+            structure = reader.jaxpr(jaxpr)
+            known = Program(hash(structure), structure, None, None), reader
+            if not reader.has_inner_data:
+                _inner_jaxprs[jaxpr] = known
+        self.has_inner_data |= known[1].has_inner_data
+        self.has_custom_rules |= known[1].has_custom_rules
+        return known[0]
+
     def options(self, equation: Any) -> Iterator[Hashable]:
         for option, value in equation.params.items():
             if option not in _CUSTOM_RULES:
@@ -206,9 +223,9 @@ class _Reader:
     def parameter(self, value: Any) -> Hashable:
         if isinstance(value, core.ClosedJaxpr):
             self.has_inner_data |= bool(value.consts)
-            return self.jaxpr(value.jaxpr), *map(digest, value.consts)
+            return self.inner(value.jaxpr), *map(digest, value.consts)
         if isinstance(value, core.Jaxpr):
-            return self.jaxpr(value)
+            return self.inner(value)
         if isinstance(value, tuple | list):
             return tuple([self.parameter(item) for item in value])
         return value

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.errors import CheckpointError
@@ -117,7 +116,7 @@ class Saver(Keeper):
             self._open_arrays(self._facts)
         if self._arrays is None or self._in_memory:
             return super().records()
-        draws, *rest = self._arrays.records(jnp.asarray)
+        draws, *rest = self._arrays.records(jax.device_put)
         return jax.tree.structure(self._plan.shape).unflatten(jax.tree.leaves(draws)), *rest
 
     def finish(self, result: Result) -> None:
