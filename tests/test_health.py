@@ -4,11 +4,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from jax.scipy import stats
 
 import jmcmc as jm
 from benchmarks import synthetic
+from benchmarks.calibration.targets import lingering
 from jmcmc.core import random
+from jmcmc.run import health
+from jmcmc.run.health import mixing
 from tests.checks import assert_moments, doubtful, key
 
 
@@ -71,6 +76,75 @@ def test_many_short_chains_are_judged_by_whether_they_have_forgotten_their_past(
     mixed, split = sample(jnp.ones(2) / 2), sample(jnp.ones(2) * 10)
     assert mixed.rhat > 1.1 and mixed.ok
     assert not split.ok and "Tempered" in " ".join(split.problems)
+
+
+def test_many_short_chains_from_one_start_are_not_ok_until_they_settle():
+    def sample(seed, start, warmup):
+        options = {"sampler": jm.Metropolis(0.5), "chains": 1024, "warmup": warmup, "draws": 10}
+        return doubtful(key(seed), lambda x: 4 * x - jnp.exp(x), start, **options)
+
+    # From the mean, only the spread drifts.
+    for start in (-3.0, 1.256):
+        assert "drifted together" in " ".join(sample(0, start, 0).problems)
+    for seed in range(10):
+        settled = sample(seed, -3.0, 200)
+        assert settled.rhat > 1.1 and settled.ok
+
+
+def test_discrete_chains_can_drift_too():
+    sampler, init = lingering(np.full(2, 0.4), 20), {"x": np.zeros(2, bool)}
+    result = doubtful(key(), None, init, sampler, chains=1024, warmup=0, draws=10)
+    assert "drifted together" in " ".join(result.problems)
+
+
+@pytest.mark.quick
+@given(st.integers(0, 2**32), st.floats(1, 30), st.integers(-30, 30))
+def test_drift_is_told_from_chance_at_any_scale_and_with_any_tails(seed, freedom, exponent):
+    unit = np.float32(10.0**exponent)
+    before, after = np.random.default_rng(seed).standard_t(freedom, (2, 512, 3)).astype("f4") * unit
+    assert mixing._largest_drift(np, [before], [after]) == 0
+    assert mixing._largest_drift(np, [before], [before + unit]) > 0
+
+
+def test_an_integer_that_seldom_changes_is_judged_by_its_absolute_error():
+    def sample(probability, steps, init=None, **options):
+        sampler = lingering(np.full(50, probability), steps)
+        return doubtful(key(), None, init or {"x": np.zeros(50, bool)}, sampler, **options)
+
+    assert sample(0.001, 5).ok
+    assert not sample(0.001, 5, keep=lambda p: 1.0 * p["x"]).ok
+    assert not sample(0.3, 50).ok
+    stuck = sample(0.5, 1e30, lambda key: {"x": jax.random.bernoulli(key, shape=(50,))})
+    assert "never changes within one" in stuck.problems[0] and "R-hat" not in str(stuck.problems)
+
+
+def autoregression(seed, memory, skew=1e-2, **options):
+    """Exact N(0, 1) draws with this correlation, of which `exp(skew * x)` is recorded."""
+    memory, skew = np.full(1, memory), np.full(1, skew)
+
+    def draw(key, x):
+        return memory * x + (1 - memory**2) ** 0.5 * jax.random.normal(key)
+
+    options |= {"keep": lambda x: jnp.exp(skew * x)}
+    return doubtful(key(seed), None, np.zeros(1), jm.Conditional(draw), **options)
+
+
+def test_a_lone_chain_is_ok_by_its_effective_size_and_not_by_luck():
+    # The effective sizes are 333 and 111. By chance, the first passes an R-hat of 1.01 in 4%.
+    assert sum(autoregression(seed, 0.5, chains=1).ok for seed in range(100)) >= 97
+    assert not any(autoregression(seed, 0.8, chains=1).ok for seed in range(20))
+
+
+def test_exact_draws_with_heavy_tails_are_ok_and_their_rough_sd_is_noted():
+    light, heavy = (autoregression(0, 0.0, skew, chains=1) for skew in (0.1, 2.0))
+    assert light.ok and "standard error of about" not in light.summary()
+    assert heavy.ok and "standard error of about" in heavy.sentences(health.NOTABLE)[0]
+
+
+def test_a_sentence_with_no_details_is_given_verbatim():
+    stated = health.Check(np.True_, {}, "mine", health.DOUBTFUL, sentence="x{0} and {block}")
+    result = autoregression(0, 0.0, chains=1).replace(checks=(stated,))
+    assert result.problems == ["x{0} and {block}"]
 
 
 def two_modes(log_weight, wide):

@@ -21,7 +21,7 @@ from benchmarks.tables import table
 
 CASES = {"easy": targets.easy, "hard": targets.hard}
 PARTS = ("ranks", *CASES)
-RUNS, RUNS_WITH_A_BUG = 1000, 200
+RUNS, RUNS_WITH_A_BUG = 1000, 300
 
 
 def _quiet() -> None:

@@ -33,14 +33,14 @@ class Simulator(NamedTuple):
 
 
 class Bug(NamedTuple):
-    """A planted fault: the weights of the likelihood and of `scale`'s log Jacobian."""
+    """A planted fault: whether the likelihood, and `scale`'s log Jacobian, are left out."""
 
-    likelihood: float = 1
-    jacobian: float = 1
+    likelihood: bool = False
+    jacobian: bool = False
 
 
 NO_BUG = Bug()
-BUGS = {"a Jacobian dropped": Bug(jacobian=0), "the data ignored": Bug(likelihood=0)}
+BUGS = {"a Jacobian dropped": Bug(jacobian=True), "the data ignored": Bug(likelihood=True)}
 
 
 def survival(size: int = 6) -> Simulator:
@@ -62,7 +62,7 @@ def survival(size: int = 6) -> Simulator:
         z = p["shape"] * (log_times - jnp.log(p["life"]) + p["effect"] * dose)
         return (jnp.log(p["shape"]) + z - jnp.exp(z)).sum()
 
-    init = {"shape": 1.0, "life": 1.0, "effect": 0.0}
+    init = {"shape": 1.0, "life": 10.0, "effect": 0.0}
     support = {"shape": jm.positive, "life": jm.positive}
     return Simulator(simulate, log_prior, log_likelihood, init, support, "shape")
 
@@ -121,7 +121,8 @@ class Ranks(NamedTuple):
 
 def ranks(model: Simulator, runs: int, seed: int, bug: Bug = NO_BUG) -> Ranks:
     """Runs that are not `ok` count too: leaving them out would bias the ranks."""
-    rng, weights = np.random.default_rng(seed), np.array(bug, float)
+    rng = np.random.default_rng(seed)
+    faults = np.array(bug)  # As data, so that one program serves with and without them.
 
     @jax.jit
     def less_the_truth(draws: Position, truth: Position, data: Any) -> jax.Array:
@@ -136,10 +137,10 @@ def ranks(model: Simulator, runs: int, seed: int, bug: Bug = NO_BUG) -> Ranks:
         truth, data = model.simulate(rng)
 
         def logdensity(p: Position) -> jax.Array:
-            fault = (weights - 1) @ jnp.stack(
-                [model.log_likelihood(p, data), jnp.log(p[model.scale]).sum()]
-            )
-            return model.log_prior(p) + model.log_likelihood(p, data) + fault
+            blind, unscaled = jnp.asarray(faults)
+            seen = jax.tree.map(lambda fixed, x: jnp.where(blind, fixed, x), model.init, p)
+            lost = unscaled * jnp.log(p[model.scale]).sum()
+            return model.log_prior(p) + model.log_likelihood(seen, data) - lost
 
         key = jax.random.key(rng.integers(2**31))
         result = jm.sample(key, logdensity, model.init, support=model.support)

@@ -14,6 +14,8 @@ import jmcmc as jm
 from benchmarks import synthetic
 from benchmarks.models import UNIT_INTERVAL, Model, Position
 
+_RARE_LOGITS = special.logit(np.geomspace(0.5, 1e-5, 100))
+
 
 @dataclass(frozen=True)
 class Case:
@@ -38,12 +40,6 @@ def skewed(size: int) -> Model:
         return 4 * (x - 3) / scale - jnp.exp((x - 3) / scale)
 
     return _independent(logpdf, exact.loggamma(4, 3, scale), np.zeros(size))
-
-
-def gamma(shape: float) -> Model:
-    shapes = np.array([shape])
-    law = exact.gamma(shapes)
-    return _independent(lambda x: stats.gamma.logpdf(x, shapes), law, np.ones(1), jm.positive)
 
 
 def lognormal(sd: float) -> Model:
@@ -84,8 +80,7 @@ def constrained() -> Model:
 
 def rare_bits() -> Model:
     """Bits that are set from half the time to once in 100,000. No run could know every sd."""
-    logits = special.logit(np.geomspace(0.5, 1e-5, 30))
-    return Model(lambda p: p["x"] @ logits, {"x": np.zeros(30, int)}, {"x": jm.integer(0, 1)})
+    return Model(lambda p: p["x"] @ _RARE_LOGITS, {"x": np.zeros(len(_RARE_LOGITS), bool)})
 
 
 def rare_counts() -> Model:
@@ -96,6 +91,17 @@ def rare_counts() -> Model:
         return stats.poisson.logpmf(p["x"], rates).sum()
 
     return Model(logdensity, {"x": np.zeros(6, int)}, {"x": jm.integer(0)})
+
+
+def lingering(probabilities: np.ndarray, steps: float) -> jm.Sampler:
+    """Bits `x` with these probabilities, each of which stays set for `steps` on average."""
+    off = np.full(len(probabilities), 1 / steps)
+    on = off * probabilities / (1 - probabilities)
+
+    def draw(key: jax.Array, p: Position) -> Position:
+        return {"x": p["x"] ^ (jax.random.uniform(key, on.shape) < jnp.where(p["x"], off, on))}
+
+    return jm.Conditional(draw)
 
 
 def non_centred_schools() -> Model:
@@ -126,39 +132,55 @@ def two_modes(gap: float) -> Model:
 
 def easy() -> dict[str, Case]:
     """Every alarm here is a false one."""
-    ten, bits, bounded = skewed(10), rare_bits(), constrained()
+    ten, bits = skewed(10), rare_bits()
+    slow_bits = {"sampler": lingering(special.expit(_RARE_LOGITS), 3)}
     return {
-        "1-d": Case(skewed(1)),
+        "1-d": Case(skewed(1), runs=500),
         "10-d": Case(ten),
         "100-d": Case(skewed(100), runs=60),
         "1,000-d": Case(skewed(1000), runs=20),
         "10-d, 1 chain": Case(ten, {"chains": 1}),
         "10-d, 64 chains of 100": Case(ten, {"chains": 64, "draws": 100}, 100),
-        "10-d, 4,096 chains of 10": Case(ten, {"chains": 4096, "draws": 10}, 20),
+        "10-d, 4,096 chains of 10": Case(ten, {"chains": 4096, "draws": 10}, 30),
         "10-d, `store=False`": Case(ten, {"store": False}),
-        "1-d, `Metropolis()`": Case(skewed(1), {"sampler": jm.Metropolis(), "draws": 2000}),
-        "four supports": Case(bounded),
+        "1-d, `Metropolis()`": Case(skewed(1), {"sampler": jm.Metropolis()}),
+        "four supports": Case(constrained()),
         "rare bits": Case(bits),
-        "rare counts": Case(rare_counts()),
+        "rare bits that linger": Case(replace(bits, logdensity=None), slow_bits, 100),
+        "rare counts": Case(rare_counts(), runs=100),
     }
 
 
 def hard() -> dict[str, Case]:
     """Some or all of these runs are wrong."""
     one, ten = skewed(1), skewed(10)
+    funnel, centred = synthetic.model("funnel"), synthetic.model("centred_schools")
+    many = {"chains": 1024, "draws": 20}
+    exact_t = jm.Conditional(lambda key, _: {"x": 3 + jax.random.t(key, 3, (1,))})
+
+    def walk(scale: float, **options: int) -> dict[str, Any]:
+        return {"sampler": jm.Metropolis(scale), **options}
+
     return {
-        "funnel": Case(synthetic.model("funnel"), runs=100),
-        "centred schools": Case(synthetic.model("centred_schools"), runs=100),
-        "non-centred schools": Case(non_centred_schools()),
-        "banana": Case(synthetic.model("banana")),
+        "funnel": Case(funnel, runs=100),
+        "funnel, 1,024 chains of 20": Case(funnel, many, 10),
+        "centred schools": Case(centred, runs=100),
+        "centred schools, 1,024 chains of 20": Case(centred, many, 10),
+        "non-centred schools": Case(non_centred_schools(), runs=300),
+        "banana": Case(synthetic.model("banana"), runs=300),
         "Student's t, 5 degrees": Case(student(5)),
         "Student's t, 3 degrees": Case(student(3)),
-        "log-normal, σ = 1": Case(lognormal(1)),
-        "modes 7 sds apart": Case(two_modes(7), runs=100),
-        "modes 20 sds apart": Case(two_modes(20), runs=100),
+        "Student's t, 3 degrees, exact draws": Case(student(3), {"sampler": exact_t}),
+        "log-normal": Case(lognormal(1)),
+        "two modes": Case(two_modes(20)),
+        "two modes, 16 chains": Case(two_modes(20), {"chains": 16}, 50),
         "10-d, 100 draws": Case(ten, {"draws": 100}),
         "10-d, 10 steps of warm-up": Case(ten, {"warmup": 10}),
-        "1-d, `Metropolis(0.1)`": Case(one, {"sampler": jm.Metropolis(0.1)}),
-        "1-d, `Metropolis(0.5)`": Case(one, {"sampler": jm.Metropolis(0.5)}),
-        "1-d, `Metropolis(5.0)`": Case(one, {"sampler": jm.Metropolis(5.0)}),
+        "`Metropolis(0.1)`": Case(one, walk(0.1)),
+        "`Metropolis(0.5)`": Case(one, walk(0.5)),
+        "`Metropolis(5.0)`": Case(one, walk(5.0)),
+        "`Metropolis(0.5)`, 1 chain": Case(one, walk(0.5, chains=1)),
+        "`Metropolis(0.5)`, 1,024 chains of 20, no warm-up": Case(
+            one, walk(0.5, warmup=0, **many), 50
+        ),
     }

@@ -105,6 +105,10 @@ _SENTENCES = {
         "The effective sample size of {quantity} is {ess:.0f}, and it takes {needed} to trust the "
         "estimates. Take more draws or chains, or reparameterise."
     ),
+    "rough sd": (
+        "The sd of {quantity} has a standard error of about {error:.0%} ({count} such in all). "
+        "Take more draws if you need it. With heavy tails, quantiles are known far better."
+    ),
     "apart": (
         "The draws of {quantity} in chain {chain} lie apart from all the others: it is stuck, or "
         "has found another mode. For several modes, sample with jm.Tempered."

@@ -46,7 +46,7 @@ class Evidence(NamedTuple):
     restarted: Any
     continuous: np.ndarray
     steps: Any
-    integers: Any = np.False_
+    integers: np.ndarray
 
 
 def check(topic: str, severity: str, failed: Any, block: str = "", **details: Any) -> Check:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jmcmc import diagnostics
-from jmcmc.run.health.check import DOUBTFUL, Check, Evidence, check
+from jmcmc.run.health.check import DOUBTFUL, NOTABLE, Check, Evidence, check
 
 # The limits of Vehtari and others (2021), for one quantity in four chains.
 _RHAT_EXCESS, _USUAL_CHAINS = 0.01, 4
@@ -24,6 +24,7 @@ _ESS_LEAST, _ESS_ENOUGH = 200, 400
 _RARE = 0.05 * 0.95
 _FALSE_ALARM, _FALSE_DRIFT = 0.01, 0.001
 _TOLERATED_BIAS = 0.05  # in sds
+_NOTABLE_SD_ERROR = 0.05
 _LONG_CHAIN = 200
 
 
@@ -46,7 +47,7 @@ def checks(xp: Any, evidence: Evidence) -> Iterator[Check]:
         unmixed = high & ~_has_forgotten(stats, between, weight)
         yield _drifting(xp, evidence, high & ~unmixed)
     yield from _disagreeing(xp, stats, between, unmixed, limit)
-    yield _few(xp, stats, weight)
+    yield from _sizes(xp, evidence, weight)
     if chains > 1:
         yield _apart(xp, evidence, between, unmixed)
         yield from _degenerate(evidence)
@@ -111,12 +112,21 @@ def _largest_drift(xp: Any, before: list[Any], after: list[Any]) -> Any:
     return xp.where(score > _deviate(_FALSE_DRIFT / 2, len(score)), size, 0).max()
 
 
-def _few(xp: Any, stats: diagnostics.Statistics, weight: Any) -> Check:
+def _sizes(xp: Any, evidence: Evidence, weight: Any) -> Iterator[Check]:
+    stats = evidence.statistics
     ess = xp.minimum(stats.ess_bulk, stats.ess_tail)
     needed = np.int32(min(max(_ESS_PER_CHAIN * len(stats.chain_mean), _ESS_LEAST), _ESS_ENOUGH))
     few = (stats.sd != 0) & ~(ess >= needed * weight)
     worst = _highest(xp, 1 / ess, few)
-    return check("few", DOUBTFUL, few.any(), quantity=worst, ess=ess[worst], needed=needed)
+    yield check("few", DOUBTFUL, few.any(), quantity=worst, ess=ess[worst], needed=needed)
+
+    # Only a note: exact draws have this error too, and the runs that miss a tail understate it.
+    error = xp.sqrt((stats.kurtosis - 1) / (4 * ess))
+    rough = (error > _NOTABLE_SD_ERROR) & ~evidence.integers & ~few.any()
+    worst = _highest(xp, error, rough)
+    yield check(
+        "rough sd", NOTABLE, rough.any(), quantity=worst, error=error[worst], count=rough.sum()
+    )
 
 
 def _apart(xp: Any, evidence: Evidence, between: Any, unmixed: Any) -> Check:
