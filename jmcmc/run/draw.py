@@ -21,7 +21,7 @@ from jmcmc.run.devices import Devices
 from jmcmc.run.keeper import Drawn, Keeper
 from jmcmc.run.measure import absorb, side_by_side
 from jmcmc.run.plan import UNROLL, Plan
-from jmcmc.run.progress import Report, deferring_interrupt
+from jmcmc.run.progress import Interruption, Report
 from jmcmc.run.tally import Tally
 
 _SMALL_COST = 5000
@@ -37,6 +37,7 @@ def draw(
     devices: Devices,
     keeper: Keeper,
     report: Report,
+    interruption: Interruption,
     has_failed: Callable[[Any], bool],
 ) -> Drawn:
     """Give `keeper` the draws that it lacks, or fewer after Ctrl-C or a black box's failure."""
@@ -61,18 +62,17 @@ def draw(
 
     if traced:
         return _all_at_once(advance, drawn, plan.draws, capacity, keeper)
-    with deferring_interrupt(wanted=capacity < plan.draws) as pressed:
-        while keeper.count < plan.draws:
-            count = min(capacity, plan.draws - keeper.count)
-            drawn, records = advance(drawn, np.int32(count))
-            failed = has_failed(drawn)
-            keeper.add_piece(drawn, records, count, not failed)
-            report(count * plan.thin, drawn.tally)
-            if keeper.count < plan.draws:
-                # Waiting keeps one piece in memory.
-                jax.block_until_ready(drawn)
-                if failed or devices.gather(pressed.is_set()).any():
-                    break
+    while keeper.count < plan.draws:
+        count = min(capacity, plan.draws - keeper.count)
+        drawn, records = advance(drawn, np.int32(count))
+        failed = has_failed(drawn)
+        keeper.add_piece(drawn, records, count, not failed)
+        report(count * plan.thin, drawn.tally)
+        if keeper.count < plan.draws:
+            # Waiting keeps one piece in memory.
+            jax.block_until_ready(drawn)
+            if failed or devices.gather(interruption.pressed).any():
+                break
     return drawn
 
 

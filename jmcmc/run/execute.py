@@ -21,7 +21,7 @@ from jmcmc.run.checkpoint.saver import saving
 from jmcmc.run.draw import draw
 from jmcmc.run.keeper import Keeper
 from jmcmc.run.plan import make_plan
-from jmcmc.run.progress import Interrupted, bar
+from jmcmc.run.progress import Interrupted, Interruption, bar
 from jmcmc.run.result import Result
 from jmcmc.run.setup import Setup, Start
 from jmcmc.run.warmup import warm_up
@@ -44,21 +44,25 @@ def run(
             raise ValueError("keep must return at least one number.")
     # Under a trace the calls come later, and a black box's failure is raised through XLA.
     eager = not is_traced((coded.start, record, jnp.zeros(())))
+    interruption = Interruption()
     with blackbox.watching(blackbox.boxes_in(coded.start.kernel) if eager else set()) as watch:
-        body = functools.partial(_run, coded, draws, thin, store, progress, watch, decode)
+        body = functools.partial(
+            _run, coded, draws, thin, store, progress, watch, interruption, decode
+        )
         result = sealed(body, coded.start, record)
     # Under `grad` alone the verdicts are known, and must still raise or warn.
     result = result.replace(checks=frozen(result.checks))
     if is_traced(result.checks):
         return result
-    failures = {check.topic for check in result.checks if check.failed}
-    if "MISTRANSLATED" in failures and setup.engine == "auto" and setup.checkpoint is None:
+    mistranslated = any(c.topic == "MISTRANSLATED" and c.failed for c in result.checks)
+    if mistranslated and setup.engine == "auto" and setup.checkpoint is None:
         result = run(setup._replace(engine="scan"), draws, thin, keep, store, progress)
         return result.replace(engine=Engine("scan", "the fused engine disagreed with JAX"))
     if result.failed(health.INVALID):
         raise SamplingError(" ".join(result.sentences(health.INVALID)), result)
-    if judge.INTERRUPTED in failures:
+    if result.draw_count < draws:
         raise Interrupted(result)
+    interruption.pass_on(result)
     return result
 
 
@@ -69,6 +73,7 @@ def _run(
     store: bool,
     progress: bool | None,
     watch: blackbox.Watch,
+    interruption: Interruption,
     decode: Callable[[Result], Result],
     start: Start,
     keep: Staged | None,
@@ -90,17 +95,19 @@ def _run(
         size = setup.chains, draws, sum(leaf.size for leaf in jax.tree.leaves(shape))
         rehearsal = measure.rehearse(size, float_dtype(shape), jax.enable_x64.value, setup.ranked)
 
-    keeping: Any = contextlib.nullcontext(Keeper(draws))
-    if setup.checkpoint is not None:
-        keeping = saving(setup.checkpoint, setup, plan, keep, where)
-    with keeping as keeper:
+    with contextlib.ExitStack() as held:
+        keeper = Keeper(draws)
+        if setup.checkpoint is not None:
+            keeper = held.enter_context(saving(setup.checkpoint, setup, plan, keep, where))
         steps_done = keeper.warm_steps + keeper.count * thin
-        with bar(setup.warmup + draws * thin, steps_done, progress) as report:
-            warm, placing = warm_up(setup, plan.stepwise, where, keeper, watch.checking(report))
-            drawn = draw(
-                *(warm.kernel, keep, start.key, warm.states, plan, setup.engine),
-                *(where, keeper, report, watch.has_failed),
-            )
+        report = held.enter_context(bar(setup.warmup + draws * thin, steps_done, progress))
+        warm, placing = warm_up(setup, plan.stepwise, where, keeper, watch.checking(report))
+        if not traced:
+            held.enter_context(interruption)
+        drawn = draw(
+            *(warm.kernel, keep, start.key, warm.states, plan, setup.engine),
+            *(where, keeper, report, interruption, watch.has_failed),
+        )
         ending = judge.Ending(warm, drawn, keeper.records(), keeper.count)
         if watch.has_failed(drawn):
             watch.raise_failure(judge.before_failure(ending, plan))

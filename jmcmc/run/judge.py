@@ -18,8 +18,6 @@ from jmcmc.run.result import Layout, Result
 from jmcmc.run.setup import Setup
 from jmcmc.run.warmup import place
 
-INTERRUPTED = "interrupted"
-
 
 class Ending(NamedTuple):
     """Where a run stopped, after `done` draws."""
@@ -62,7 +60,7 @@ def result(
     checks = health.assess(evidence)
     if count < plan.draws:
         text = f"The run was interrupted after {count:,} of {plan.draws:,} draws."
-        checks = (stated(INTERRUPTED, health.DOUBTFUL, text), *checks)
+        checks = (stated("interrupted", health.DOUBTFUL, text), *checks)
     judged = _result(ending, plan, statistics, checks)
     if is_traced(checks):
         return _blanked(judged)

@@ -3,16 +3,19 @@
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import jax
+
+_WORTH_KEEPING_SECONDS = 1.0
 
 Report = Callable[[int, Any], None]
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C stopped a run between pieces. `result` holds the draws so far."""
+    """Ctrl-C, with the draws so far in `result`."""
 
     def __init__(self, result: Any) -> None:
         super().__init__()
@@ -37,25 +40,32 @@ def bar(total: int, done: int, progress: bool | None) -> Iterator[Report]:
         yield report
 
 
-@contextlib.contextmanager
-def deferring_interrupt(wanted: bool) -> Iterator[threading.Event]:
-    """Within this, the first Ctrl-C only sets the event. A second raises as usual."""
-    pressed = threading.Event()
+class Interruption:
+    """Within this, the first Ctrl-C is only noted, so that no draws are lost. A second raises."""
 
-    def note(number: int, frame: Any) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        pressed.set()
+    pressed = False
 
-    # Other threads get no signals, and a program with its own handler has its own plans.
-    is_ours = (
-        wanted
-        and threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    )
-    if is_ours:
-        signal.signal(signal.SIGINT, note)
-    try:
-        yield pressed
-    finally:
-        if is_ours:
+    def __enter__(self) -> Self:
+        self._began = time.monotonic()
+        # Other threads get no signals, and a program with its own handler has its own plans.
+        self._listening = (
+            threading.current_thread() is threading.main_thread()
+            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        )
+        if self._listening:
+            signal.signal(signal.SIGINT, self._note)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        if self._listening:
             signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def _note(self, number: int, frame: Any) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        self.pressed = True
+
+    def pass_on(self, result: Any) -> None:
+        """For a run that has ended all the same. A loop of quick ones should simply stop."""
+        if self.pressed:
+            is_slow = time.monotonic() - self._began > _WORTH_KEEPING_SECONDS
+            raise Interrupted(result) if is_slow else KeyboardInterrupt

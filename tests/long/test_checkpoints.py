@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import jmcmc as jm
 from benchmarks import checkpoints as benchmark
-from jmcmc.run import keeper, measure
+from jmcmc.run import keeper, measure, progress
 from jmcmc.run.checkpoint import arrays, carried, saver
 from tests.checks import assert_trees_equal, doubtful, key
 from tests.contract_cases import CASES
@@ -246,6 +246,15 @@ def test_ctrl_c_hands_back_the_draws_so_far(whole):
     with ctrl_c(keeper.Keeper, 3), pytest.raises(KeyboardInterrupt):
         call = key(), lambda p: p["shift"], model.density(), model.INIT
         jm.expectation(*call, support=model.SUPPORT, progress=True)
+
+
+def test_ctrl_c_in_the_last_piece_keeps_a_slow_run_and_stops_a_quick_one(whole, monkeypatch):
+    monkeypatch.setattr(progress, "_WORTH_KEEPING_SECONDS", 0)
+    with ctrl_c(keeper.Keeper, 1):
+        assert_trees_equal(model.sample(), whole)
+    monkeypatch.setattr(progress, "_WORTH_KEEPING_SECONDS", np.inf)
+    with ctrl_c(keeper.Keeper, 1), pytest.raises(KeyboardInterrupt):
+        model.sample()
 
 
 def test_ctrl_c_saves_all_that_was_drawn(tmp_path, whole):
