@@ -57,8 +57,8 @@ def plot(result: Any, names: Any) -> Figure:
     for quantity, (traces, marginal) in zip(shown, rows, strict=True):
         _row(traces, marginal, _read(result.draws, quantity, stride), stride)
         name = _shortened(entry_name(tree, int(quantity)))
-        if np.isfinite(stats.rhat[quantity]):
-            name += f"    R-hat {stats.rhat[quantity]:.2f}, ess {stats.ess_bulk[quantity]:,.0f}"
+        if not np.isnan(rhat := stats.rhat[quantity]):
+            name += f"    R-hat {summary.rhat_text(rhat)}, ess {stats.ess_bulk[quantity]:,.0f}"
         traces.set_title(name, loc="left", fontsize=9, pad=4, **_AS_TEXT)
         traces.tick_params(labelsize=8, labelbottom=quantity == shown[-1])
     rows[-1, 0].set_xlabel("draw", fontsize=9)

@@ -94,9 +94,7 @@ def _table(result: Any) -> list[list[str]]:
         spreads = [_plain(stats.sd[n], ".3g"), _plain(stats.mcse[n], ".2g")]
         sizes = [_plain(size[n], ",.0f") for size in (stats.ess_bulk, stats.ess_tail)]
         name = entry_name(tree, int(n))
-        rows.append(
-            [name, located[0], *spreads, *located[1:], *sizes, _plain(stats.rhat[n], ".3f")]
-        )
+        rows.append([name, located[0], *spreads, *located[1:], *sizes, rhat_text(stats.rhat[n])])
     return rows
 
 
@@ -120,6 +118,11 @@ def _tags(tag: str, texts: list[str]) -> str:
 
 def _list(sentences: list[str]) -> str:
     return f"<ul>{_tags('li', sentences)}</ul>" if sentences else ""
+
+
+def rhat_text(rhat: float) -> str:
+    """Chains frozen apart give millions, whose digits are rounding noise."""
+    return ">99" if rhat > 99 else _plain(rhat, ".3f")
 
 
 def _plain(value: float, form: str) -> str:
