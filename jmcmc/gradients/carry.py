@@ -1,13 +1,16 @@
 """Carry chains on after the parameters have changed."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jmcmc.core import dependent
 from jmcmc.core.pytree import PyTree, is_float
 from jmcmc.core.sampler import moves
 from jmcmc.core.support import Support
+from jmcmc.gradients.coordinates import bounds_at
 from jmcmc.run.result import Result
 from jmcmc.run.setup import Start
 
@@ -31,7 +34,8 @@ def follow_supports(start: Start, earlier: Result) -> Start:
 
 
 @jax.jit
-def _follow(positions: PyTree, old: PyTree, new: PyTree) -> PyTree:
+@functools.partial(jax.vmap, in_axes=(0, None, None))
+def _follow(position: PyTree, old: PyTree, new: PyTree) -> PyTree:
     def form(support: Support) -> Any:
         return jax.tree.structure(support), [bound.shape for bound in jax.tree.leaves(support)]
 
@@ -42,4 +46,10 @@ def _follow(positions: PyTree, old: PyTree, new: PyTree) -> PyTree:
         moved = new.constrain(old.unconstrain(x).astype(x.dtype))[0].astype(x.dtype)
         return jnp.where(jnp.stack([(a == b).all() for a, b in pairs]).all(), x, moved)
 
-    return jax.tree.map(follow, positions, old, new)
+    leaves, structure = jax.tree.flatten(position)
+    olds, news = structure.flatten_up_to(old), structure.flatten_up_to(new)
+    leaves = list(map(follow, leaves, olds, news))
+    for n, support in dependent.in_order(list(zip(news, leaves, strict=True))):
+        bounds = bounds_at(olds[n], position), support.given(structure.unflatten(leaves))
+        leaves[n] = follow(leaves[n], *bounds)
+    return structure.unflatten(leaves)

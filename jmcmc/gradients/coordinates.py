@@ -1,37 +1,36 @@
 """A draw is frozen in unconstrained coordinates, so that it follows a bound that moves."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 
+from jmcmc.core.dependent import Dependent
 from jmcmc.core.pytree import PyTree, is_float
-from jmcmc.core.target import Target, float_dtype
+from jmcmc.core.support import Support
+from jmcmc.core.target import Block, Target, float_dtype
 from jmcmc.gradients.change import change
 
 
 def continuous_coordinates(target: Target, position: PyTree) -> jax.Array:
     """The unconstrained coordinates of the continuous leaves, as one frozen vector."""
-    dtype = float_dtype(position)
-    parts = [s.unconstrain(leaf) for s, leaf in target.leaves(position) if not s.is_discrete]
-    flat = jnp.concatenate([jnp.zeros(0, dtype), *(part.astype(dtype).ravel() for part in parts)])
-    return jax.lax.stop_gradient(flat)
+    block = _continuous(target, position)
+    if not block.value:
+        return jnp.zeros(0, float_dtype(position))
+    return jax.lax.stop_gradient(block.target.unconstrain(block.value))
 
 
 def displace(target: Target, position: PyTree, coordinates: jax.Array) -> tuple[PyTree, jax.Array]:
     """`position` with its continuous leaves at `coordinates`, and the log Jacobian there."""
-    leaves, log_jacobian, used = [], jnp.zeros((), coordinates.dtype), 0
-    for support, leaf in target.leaves(position):
-        if not support.is_discrete:
-            shape = support.free_shape(leaf.shape)
-            part = coordinates[used : (used := used + math.prod(shape))]
-            value, log_slope = support.constrain(part.reshape(shape))
-            leaf, log_jacobian = value.astype(leaf.dtype), log_jacobian + log_slope
-        elif is_float(leaf):
-            rank = jax.lax.stop_gradient(support.unconstrain(leaf))
-            leaf = leaf + change(support.constrain(rank.astype(leaf.dtype))[0].astype(leaf.dtype))
-        leaves.append(leaf)
-    return jax.tree.unflatten(jax.tree.structure(position), leaves), log_jacobian
+    position = jax.tree.map(_at_its_rank, position, target.support)
+    block = _continuous(target, position)
+    if not block.value:
+        return position, jnp.zeros((), coordinates.dtype)
+    value, log_jacobian = block.target.constrain(coordinates, block.value)
+    return block.put(value), log_jacobian
+
+
+def bounds_at(support: Support, position: PyTree) -> Support:
+    """`support`, with any bounds that other leaves set read from `position`."""
+    return support.given(position) if isinstance(support, Dependent) else support
 
 
 def follow(target: Target, position: PyTree, coordinates: jax.Array) -> tuple[PyTree, jax.Array]:
@@ -42,3 +41,25 @@ def follow(target: Target, position: PyTree, coordinates: jax.Array) -> tuple[Py
     moved, log_jacobian = displace(target, position, coordinates)
     position = jax.tree.map(lambda x, y: x + change(y) if is_float(x) else x, position, moved)
     return position, target(position) + log_jacobian
+
+
+def _continuous(target: Target, position: PyTree) -> Block:
+    """The continuous leaves, as a list."""
+    pairs = target.leaves(position)
+    chosen = [(support, leaf) for support, leaf in pairs if not support.is_discrete]
+
+    def put(leaves: list[jax.Array]) -> PyTree:
+        new = iter(leaves)
+        return jax.tree.structure(position).unflatten(
+            leaf if support.is_discrete else next(new) for support, leaf in pairs
+        )
+
+    return Block(target.conditional(put, [s for s, _ in chosen]), [x for _, x in chosen], put)
+
+
+def _at_its_rank(leaf: jax.Array, support: Support) -> jax.Array:
+    """A discrete leaf has the derivatives of the listed value that it holds."""
+    if not (support.is_discrete and is_float(leaf)):
+        return leaf
+    rank = jax.lax.stop_gradient(support.unconstrain(leaf))
+    return leaf + change(support.constrain(rank.astype(leaf.dtype))[0].astype(leaf.dtype))

@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from jmcmc.core.dependent import Dependent
 from jmcmc.core.pytree import PyTree, select, take
 from jmcmc.core.staging import Staged
 from jmcmc.core.support import Support
 from jmcmc.core.target import Target
 from jmcmc.gradients.batches import batch_size
 from jmcmc.gradients.branches import PARAMETERS, POSITION, can_move_step
-from jmcmc.gradients.coordinates import continuous_coordinates, displace
+from jmcmc.gradients.coordinates import bounds_at, continuous_coordinates, displace
 
 _LINES = 64
 _HALVINGS = 16
@@ -149,7 +150,8 @@ def moving_steps(model: Model, lines: Lines, varied: Sequence[int], transport: b
 
 def _height(model: Model, position: PyTree, log_jacobian: jax.Array) -> jax.Array:
     # What rounding does at a declared bound is no jump. An infinite height marks it.
-    edge = jnp.stack([s.at_edge(leaf) for s, leaf in model.target.leaves(position)]).any()
+    pairs = model.target.leaves(position)
+    edge = jnp.stack([bounds_at(s, position).at_edge(leaf) for s, leaf in pairs]).any()
     return jnp.where(edge, np.inf, model.target(position) + log_jacobian)
 
 
@@ -162,7 +164,8 @@ def _suspect(
     position = take(lines.positions, 0)
 
     def of_leaf(support: Support) -> int:
-        follows = transport or any(jax.tree.leaves(support))
+        bounds = sources.target.support if isinstance(support, Dependent) else support
+        follows = transport or any(jax.tree.leaves(bounds))
         return 0 if support.is_discrete else POSITION | PARAMETERS * follows
 
     of_position = [of_leaf(support) for support, _ in sources.target.leaves(position)]

@@ -109,3 +109,20 @@ def test_discrete_values_that_move():
         return jax.nn.softmax(-values / 2) @ values
 
     agrees(jm.derivative(mean)(2.5 * ONE), jax.jit(jax.grad(exact))(2.5), 0.02)
+
+
+def test_a_bound_that_another_leaf_sets():
+    numpyro = pytest.importorskip("numpyro")
+
+    def model(rate):
+        size = numpyro.sample("size", numpyro.distributions.Gamma(3.0, rate))
+        numpyro.sample("part", numpyro.distributions.Uniform(0, size * rate**2))
+
+    def mean(rate, chains=None):  # 1.5 * rate
+        logdensity, init, support = jm.from_numpyro(model, rate)
+        return jm.expectation(KEY, lambda p: p["part"], logdensity, chains or init, support=support)
+
+    slope = jm.derivative(mean)(ONE)
+    agrees(slope, 1.5, 0.15)
+    # The bound shrinks a hundredfold, and the chains must follow it to start inside.
+    agrees(mean(ONE / 10, slope), 0.15, 0.01)
