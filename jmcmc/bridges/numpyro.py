@@ -15,21 +15,28 @@ from jmcmc.core.support import Support
 from jmcmc.core.target import Target
 
 
-class JointDensity(Staged):
-    """A model's log joint density, as a function of a dict of its latent sites.
+class OfSites(Staged):
+    """A function of a dict of a model's latent sites, which takes lists and numbers too."""
+
+    def __call__(self, position: Any) -> Any:  # type: ignore[override]
+        position = as_arrays(position, "The position")
+        (like,) = self.program.inputs.unflatten(self.program.closed.in_avals[len(self.data) :])
+        expected, given = jax.tree.map(lambda x: x.shape, (like, position))
+        if given != expected:
+            raise ValueError(f"The model's latent sites have shapes {expected}, but got {given}.")
+        return super().__call__(
+            {name: jnp.asarray(position[name], like[name].dtype) for name in like}
+        )
+
+
+class JointDensity(OfSites):
+    """A model's log joint density.
 
     Attributes:
         sites: position -> the latent and the deterministic sites, by name. Give it as `keep=`.
     """
 
-    sites: Staged  # type: ignore[misc]
-
-    def __call__(self, position: Any) -> Any:  # type: ignore[override]
-        leaves, structure = jax.tree.flatten(as_arrays(position, "The position"))
-        expected = self.program.closed.in_avals[len(self.data) :]
-        if len(leaves) == len(expected):
-            leaves = [jnp.asarray(x, aval.dtype) for x, aval in zip(leaves, expected, strict=True)]
-        return super().__call__(structure.unflatten(leaves))
+    sites: OfSites  # type: ignore[misc]
 
     def __repr__(self) -> str:
         return "<log-density of a NumPyro model>"
@@ -76,5 +83,7 @@ def from_numpyro(
     density = stage(part(whole, lambda reading: reading.logdensity).evaluate, example)
     derived = part(whole, lambda reading: reading.deterministic)
     every_site = stage(lambda position: position | derived.evaluate(position), example)
-    logdensity = JointDensity(density.data, density.program, every_site)
+    logdensity = JointDensity(
+        density.data, density.program, OfSites(every_site.data, every_site.program)
+    )
     return logdensity, random_start(Target(density, support), example), support

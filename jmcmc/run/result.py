@@ -79,6 +79,7 @@ class Result(Frozen):
 
     @property
     def sd(self) -> PyTree:
+        """The standard deviation, over all chains."""
         return self.layout.unflatten(self.statistics.sd)
 
     @property
@@ -108,7 +109,10 @@ class Result(Frozen):
         return dict(zip(names, self.tally.acceptance, strict=True))
 
     def failed(self, *severities: str) -> Any:
-        """Whether any check of these severities failed."""
+        """Whether any check of these severities failed.
+
+        :meta private:
+        """
         flags = [check.failed for check in self.checks if check.severity in severities]
         return namespace(flags).stack(flags).any(0)
 

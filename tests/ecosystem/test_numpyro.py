@@ -207,6 +207,14 @@ def test_new_data_compiles_nothing_and_gives_its_own_posterior(compilations):
     )
 
 
+def test_a_position_must_hold_the_latent_sites():
+    logdensity = jm.from_numpyro(lambda: sample("x", dist.Normal().expand([2])))[0]
+    assert logdensity.sites({"x": [1, 2]})["x"].tolist() == [1.0, 2.0]
+    for wrong in ({"x": 1.0}, {"y": [1, 2]}, [1, 2]):
+        with pytest.raises(ValueError, match=r"have shapes \{'x': \(2,\)\}"):
+            logdensity(wrong)
+
+
 def subsampled():
     with numpyro.plate("rows", 100, subsample_size=10):
         sample("x", dist.Normal())
