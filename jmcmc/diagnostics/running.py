@@ -88,20 +88,20 @@ def update(running: Running, chunk: Array, count: ArrayLike) -> Running:
 def statistics(running: Running, anchor: ArrayLike | None = None) -> summary.Statistics:
     """As `diagnostics.statistics`, but not by ranks: no quantiles, and `ess_tail` is `ess_bulk`.
 
-    Before all the draws are in, the moments are those so far, and split R-hat, sample sizes and
-    the standard error are NaN.
+    Before all the draws are in, the moments are those so far. With under 256 chains R-hat, sample
+    sizes and the standard error are then NaN, unless you `resize` to the draws so far.
     """
     return dispatch(_statistics, running, summary.as_anchor(anchor, running.origin.shape))
 
 
 def resize(running: Running, total_draws: int) -> Running:
     """The same draws, of a run that is to end after `total_draws` instead. Needs real values."""
+    if total_draws == np.asarray(running.sizes).sum():
+        return running
     old = jax.device_get(running)
     ends = np.cumsum(old.counts, dtype=np.int64)
     if total_draws < ends[-1]:
         raise ValueError(f"total_draws is {total_draws}, but {ends[-1]} draws are in already.")
-    if total_draws == old.sizes.sum():
-        return running
     chains, quantities = old.origin.shape
     fresh = start(chains, quantities, old.origin.dtype, total_draws)
     # Batches can be joined but not split, so each new end moves to the nearest old one. A last
@@ -193,6 +193,8 @@ def _statistics(backend: Backend, running: Running, anchor: Array | None) -> sum
         total = chains * draws
         size = xp.minimum(independent / series.flatten(means).var(-1), total * xp.log10(total))
     complete = (running.counts == running.sizes).all()
-    size = xp.where(complete, size, xp.nan)
-    rhat = xp.where(complete & (draws >= series.FEWEST_DRAWS), rhat, xp.nan)
+    by_chain = chains >= _CHAINS_AS_BATCHES
+    size = xp.where(complete | by_chain, size, xp.nan)
+    rhat = xp.where(complete, rhat, whole.rhat if by_chain else xp.nan)
+    rhat = xp.where(draws >= series.FEWEST_DRAWS, rhat, xp.nan)
     return whole._replace(mcse=whole.sd / xp.sqrt(size), ess_bulk=size, ess_tail=size, rhat=rhat)

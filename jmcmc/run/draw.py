@@ -64,6 +64,9 @@ def draw(
         return _all_at_once(advance, drawn, plan.draws, capacity, keeper)
     while keeper.count < plan.draws:
         count = min(capacity, plan.draws - keeper.count)
+        if not plan.store:
+            horizon = _horizon(keeper.count + count, plan.draws)
+            drawn = drawn._replace(running=sums.resize(drawn.running, horizon))
         drawn, records = advance(drawn, np.int32(count))
         failed = has_failed(drawn)
         keeper.add_piece(drawn, records, count, not failed)
@@ -74,6 +77,11 @@ def draw(
             if failed or devices.gather(interruption.pressed).any():
                 break
     return drawn
+
+
+def _horizon(needed: int, draws: int) -> int:
+    """`draws`, halved while it holds `needed`: batches are then fine wherever the run stops."""
+    return -(-draws >> ((draws // needed).bit_length() - 1))
 
 
 def _all_at_once(advance: Any, drawn: Drawn, draws: int, capacity: int, keeper: Keeper) -> Drawn:

@@ -41,7 +41,7 @@ def result(
     anchor = None
     if setup.chains >= diagnostics.MANY_CHAINS:
         anchor = jax.tree.leaves(warm.anchor if keep is None else _keep_all(keep, warm.anchor))
-    if running is not None and count < plan.draws:
+    if running is not None and not is_traced(running):
         running = diagnostics.running.resize(running, count)
     statistics = measure.statistics(records and records[0], running, anchor, setup.ranked)
     evidence = health.Evidence(

@@ -257,6 +257,15 @@ def test_ctrl_c_in_the_last_piece_keeps_a_slow_run_and_stops_a_quick_one(whole, 
         model.sample()
 
 
+@pytest.mark.parametrize("chains", [4, 256])
+def test_ctrl_c_early_in_an_endless_run_gives_running_errors(chains, monkeypatch):
+    monkeypatch.setattr("jmcmc.run.plan._STREAMED_PIECE_BYTES", 48 * 1000)
+    with ctrl_c(keeper.Keeper, 9), pytest.warns(jm.SamplingWarning, match="interrupted"):
+        result = model.sample(chains=chains, draws=10**9, store=False)
+    assert len(result.problems) == 1 and (result.mcse["rates"] < 0.05).all()
+    assert (abs(result.mean["rates"] - model.SHAPES) < 4.5 * result.mcse["rates"]).all()
+
+
 def test_ctrl_c_saves_all_that_was_drawn(tmp_path, whole):
     with ctrl_c(saver.Saver, 3), pytest.warns(jm.SamplingWarning, match="interrupted"):
         model.sample(checkpoint=tmp_path)

@@ -11,7 +11,6 @@ import numpy as np
 
 from jmcmc.core.errors import CheckpointError
 from jmcmc.core.staging import Staged
-from jmcmc.diagnostics import running as sums
 from jmcmc.engines import Engine
 from jmcmc.run import identity
 from jmcmc.run.checkpoint import carried, folder, report
@@ -93,10 +92,7 @@ class Saver(Keeper):
         if self._earlier is None or not self.count:
             return fresh
         drawn = self._restored("drawn", fresh, self._earlier)
-        self._drawn = drawn._replace(
-            running=drawn.running and sums.resize(drawn.running, self.draws),
-            engine=Engine(*self._earlier.facts["engine"]),
-        )
+        self._drawn = drawn._replace(engine=Engine(*self._earlier.facts["engine"]))
         return self._drawn
 
     def add_piece(self, drawn: Drawn, records: Any, count: int, sound: bool = True) -> None:
