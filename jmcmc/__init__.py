@@ -43,6 +43,7 @@ from jmcmc.samplers.proposals import Independence, MetropolisHastings
 from jmcmc.samplers.ratio import RatioMetropolis
 from jmcmc.samplers.slice import Slice
 from jmcmc.samplers.tempered import Tempered
+from jmcmc.samplers.unconstrained import Unconstrained
 from jmcmc.spins import Chromatic, SwendsenWang
 
 __all__ = [
@@ -77,6 +78,7 @@ __all__ = [
     "SwendsenWang",
     "Target",
     "Tempered",
+    "Unconstrained",
     "accept",
     "blackbox",
     "correlation_cholesky",

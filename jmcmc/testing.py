@@ -12,8 +12,9 @@ from jmcmc.core.errors import SamplingError
 from jmcmc.core.kernel import Kernel
 from jmcmc.core.pytree import PyTree, as_arrays, entry_name, take
 from jmcmc.core.sampler import Sampler, moves
-from jmcmc.run import draw, health
-from jmcmc.run.sample import run
+from jmcmc.run import health
+from jmcmc.run.execute import run
+from jmcmc.run.measure import side_by_side
 from jmcmc.run.setup import prepare
 from jmcmc.samplers import settings
 from jmcmc.samplers.conditional import Conditional
@@ -64,7 +65,7 @@ def check_invariance(
         return start.position, (end.position, end.logdensity), (fresh.position, fresh.logdensity)
 
     start, end, fresh = jax.device_get(jax.jit(jax.vmap(trial))(jnp.arange(samples)))
-    before, after, expected = (draw.side_by_side(x, 1) for x in (start, end[0], fresh[0]))
+    before, after, expected = (side_by_side(x, 1) for x in (start, end[0], fresh[0]))
     names = [entry_name(take(start, 0), n) for n in range(after.shape[1])]
     stuck = (before == after).all(0) & (np.ptp(before, axis=0) > 0)
     if stuck.any():

@@ -11,6 +11,8 @@ import numpy as np
 from jax.scipy import stats
 
 import jmcmc as jm
+from examples.barker import Barker
+from jmcmc.samplers.integer_walk import IntegerWalk
 
 WEIGHTS = np.array([0.2, 0.5, 0.3], np.float32)
 
@@ -79,6 +81,15 @@ def path_logdensity(z):
     return jnp.asarray(STEPS)[z[:-1], z[1:]].sum() + z @ jnp.linspace(-1, 2, 8)
 
 
+def counts_logdensity(n):
+    """Four pairs: a ~ Poisson(3), and b - a ~ Poisson(2)."""
+    return (stats.poisson.logpmf(n[:4], 3.0) + stats.poisson.logpmf(n[4:] - n[:4], 2.0)).sum()
+
+
+def counts_exact(key):
+    return jax.random.poisson(key, np.array([[3.0], [2.0]]), (2, 4)).cumsum(0).ravel()
+
+
 def listed(logdensity, positions, support):
     """A model that is small enough to be drawn from by weighing all its positions."""
 
@@ -88,6 +99,7 @@ def listed(logdensity, positions, support):
     return Model(logdensity, exact, support)
 
 
+COUNTS = Model(counts_logdensity, counts_exact, jm.integer(0))
 ORDER = listed(order_logdensity, ORDERS, jm.permutation)
 PATH = listed(path_logdensity, PATHS, jm.integer(0, 1))
 SPINS = listed(ISING, ALL_SPINS, None)
@@ -174,6 +186,7 @@ CASES = {
         MIXED, jm.Gibbs({"k": jm.Enumerate(), "x": jm.HMC(0.7, 2)}, order="random"), 5
     ),
     "Enumerate, by colours": Case(PATH, jm.Enumerate(), 8),
+    "IntegerWalk": Case(COUNTS, IntegerWalk(np.full(8, 0.7, np.float32)), 41),
     "Permute": Case(ORDER, jm.Permute(), 4),
     "Gibbs by coordinate, shuffled": Case(SMOOTH, jm.Gibbs(jm.Metropolis(1.0), "random"), 3),
     "Gibbs by coordinate, simplex": Case(SHARES, jm.Gibbs(jm.Metropolis(1.5)), 2),
@@ -199,4 +212,5 @@ CASES = {
     "Chromatic, Metropolis' rule": Case(SPINS, jm.Chromatic("metropolis"), 0),
     "SwendsenWang": Case(SPINS, jm.SwendsenWang(), 0),
     "a subclass": Case(GAMMA, Reflect(3.0), 1),
+    "a subclass of Unconstrained": Case(SMOOTH, Barker(0.7), 3),
 }

@@ -32,8 +32,8 @@ def test_every_public_sampler_has_a_case():
     public = {
         name
         for name, value in vars(jm).items()
-        if isinstance(value, type) and issubclass(value, jm.Sampler) and value is not jm.Sampler
-    }
+        if isinstance(value, type) and issubclass(value, jm.Sampler)
+    } - {"Sampler", "Unconstrained"}
     covered = {word for name in CASES for word in name.replace(",", "").split()}
     assert public <= covered
 

@@ -14,7 +14,7 @@ from scipy import special
 import jmcmc as jm
 from jmcmc.samplers import locality
 from jmcmc.samplers.locality import Locality
-from tests.checks import assert_mean, doubtful, key
+from tests.checks import assert_mean, assert_moments, doubtful, key
 
 SIZE = 64
 rng = np.random.default_rng(0)
@@ -240,3 +240,15 @@ def test_a_nan_weight_is_an_error():
     levels = jnp.array([0.0, 1.0, np.nan])
     with pytest.raises(jm.SamplingError, match="NaN"):
         doubtful(key(), lambda z: levels[z] @ Y, np.zeros(SIZE, int), support=jm.integer(0, 2))
+
+
+def test_latent_counts_of_very_different_sizes_walk_together():
+    rates = np.geomspace(0.5, 5000, 40).astype(np.float32)
+    seen = rng.binomial(rng.poisson(rates), 0.4)
+
+    def logdensity(n):  # The counts that were not seen are Poisson too.
+        return (stats.poisson.logpmf(n, rates) + stats.binom.logpmf(seen, n, 0.4)).sum()
+
+    result = jm.sample(key(), logdensity, seen, support=jm.integer(seen), draws=2000)
+    assert result.ok and "independent entries together" in result.summary()
+    assert_moments(result.draws, seen + 0.6 * rates, np.sqrt(0.6 * rates), within=0.25)

@@ -1,6 +1,7 @@
 """Choose a sampler from the supports and the traced log-density. Data has no say."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,13 +13,16 @@ from jmcmc.core.model import Model
 from jmcmc.core.pytree import PyTree, is_float, leaf_names
 from jmcmc.core.sampler import Sampler
 from jmcmc.core.staging import Program
-from jmcmc.core.support import Permutation, Real
+from jmcmc.core.support import Integer, Permutation, Real
 from jmcmc.core.target import Target, Undeclared
 from jmcmc.samplers.cycle import Cycle
 from jmcmc.samplers.enumerate import Enumerate
 from jmcmc.samplers.fitted import FittedMetropolis
 from jmcmc.samplers.gibbs import Gibbs
 from jmcmc.samplers.hmc import HMC
+from jmcmc.samplers.integer_walk import IntegerWalk
+from jmcmc.samplers.leaves import block_of
+from jmcmc.samplers.locality import Locality
 from jmcmc.samplers.metropolis import Metropolis
 from jmcmc.samplers.permute import Permute
 
@@ -27,12 +31,13 @@ _MOST_ENUMERATED_BY_CALLS = 8
 _MOST_REPEATS = 64
 # A draw may repeat a random-walk step until it has cost about this many scalar operations.
 _DRAW_BUDGET = 10**6
+Maker = Callable[[], Sampler]
 
 
 def refuse_undeclared(support: PyTree, position: PyTree) -> None:
-    for name, (kind, leaf) in zip(
-        leaf_names(position), Target(None, support).leaves(position), strict=True
-    ):
+    """Raise if a leaf's dtype is all that says whether it is discrete."""
+    pairs = Target(None, support).leaves(position)
+    for name, (kind, leaf) in zip(leaf_names(position), pairs, strict=True):
         if isinstance(kind, Undeclared):
             raise ValueError(
                 f"{name} starts as {leaf.dtype}, which can be read two ways. If it is continuous, "
@@ -47,37 +52,45 @@ def default_sampler(target: Target, position: PyTree) -> Sampler:
         raise ValueError("With no logdensity, give a sampler that needs none: jm.Conditional, say.")
     if isinstance(target.logdensity, Model):
         return target.logdensity.sampler()
-    slopes = _slopes(target.logdensity.program)
-    kinds: dict[str, list[str]] = {}
-    empty: list[str] = []
-    rough_dimension = 0
-    most = _MOST_ENUMERATED_BY_CALLS if boxes_in(target) else _MOST_ENUMERATED
-    pairs: list[Any] = target.leaves(position)
-    for number, (name, (support, leaf)) in enumerate(zip(leaf_names(position), pairs, strict=True)):
-        if isinstance(support, Permutation):
-            kind = "permutation"
-        elif support.is_discrete:
-            kind = "finite" if (support.count or np.inf) <= most else "countable"
+    supports, leaves = zip(*target.leaves(position), strict=True)
+    blocks: dict[Maker, dict[str, int]] = {}
+    empty: dict[str, int] = {}
+    for number, (name, leaf) in enumerate(zip(leaf_names(position), leaves, strict=True)):
+        make = _maker(target, position, number, supports[number])
+        (blocks.setdefault(make, {}) if leaf.size else empty)[name] = leaf.size
+    next(iter(blocks.values())).update(empty)
+    samplers = {
+        tuple(sizes): _random_walk(target, sum(sizes.values())) if make is Metropolis else make()
+        for make, sizes in blocks.items()
+    }
+    return Gibbs(samplers) if len(samplers) > 1 else samplers.popitem()[1]
+
+
+def _maker(target: Target, position: PyTree, number: int, support: Any) -> Maker:
+    """What makes the sampler for a leaf. Leaves with the same one form a block."""
+    if isinstance(support, Permutation):
+        return Permute
+    if not support.is_discrete:
+        slopes = _slopes(target.logdensity.program)
         # A flat density on a constrained leaf still has the Jacobian's gradient.
-        elif slopes is not None and (slopes[number] or not isinstance(support, Real)):
-            kind = "smooth"
-        else:
-            kind, rough_dimension = "rough", rough_dimension + leaf.size
-        (kinds.setdefault(kind, []) if leaf.size else empty).append(name)
-    next(iter(kinds.values())).extend(empty)
+        is_smooth = slopes is not None and (slopes[number] or not isinstance(support, Real))
+        return HMC if is_smooth else Metropolis
+    most = _MOST_ENUMERATED_BY_CALLS if boxes_in(target) else _MOST_ENUMERATED
+    if (support.count or np.inf) <= most:
+        return Enumerate
+    own, leaf, _ = block_of(target, position, number)
+    is_whole = isinstance(support, Integer) and not is_float(leaf)
+    return IntegerWalk if is_whole and Locality.of(own, leaf) else _entry_by_entry
 
-    def sampler_for(kind: str) -> Sampler:
-        if kind == "rough":
-            # A random walk takes a few steps for each dimension to forget where it was.
-            times = min(4 * rough_dimension, _MOST_REPEATS, _DRAW_BUDGET // max(target.cost, 1))
-            return Cycle(Metropolis(), times=times) if times > 1 else FittedMetropolis()
-        if kind == "countable":
-            return Gibbs(Cycle(Metropolis(), times=4))
-        return {"smooth": HMC, "finite": Enumerate, "permutation": Permute}[kind]()
 
-    if len(kinds) == 1:
-        return sampler_for(*kinds)
-    return Gibbs({tuple(names): sampler_for(kind) for kind, names in kinds.items()})
+def _random_walk(target: Target, dimension: int) -> Sampler:
+    # It takes a few steps for each dimension to forget where it was.
+    times = min(4 * dimension, _MOST_REPEATS, _DRAW_BUDGET // max(target.cost, 1))
+    return Cycle(Metropolis(), times=times) if times > 1 else FittedMetropolis()
+
+
+def _entry_by_entry() -> Sampler:
+    return Gibbs(Cycle(Metropolis(), times=4))
 
 
 @functools.lru_cache(maxsize=256)

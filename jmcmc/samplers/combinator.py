@@ -167,6 +167,15 @@ def enter(sampler: Sampler, block: Block, state: State) -> State:
     return sampler.init(block.target, inner)
 
 
+def require_no_memory(sampler: Sampler, state: State, within: str) -> None:
+    """For a combinator whose copies of `sampler` have nowhere to keep a `state.memory`."""
+    if state.memory is not None:
+        raise ValueError(
+            f"{sampler.describe()} keeps a state.memory, which {within} would lose between steps. "
+            "Use it alone, as a named Gibbs block, or in a Cycle or Mixture."
+        )
+
+
 def take_turn(
     key: jax.Array, sampler: Sampler, block: Block, state: State, notes: Any, window: Window | None
 ) -> Walk:

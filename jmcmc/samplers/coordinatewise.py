@@ -1,5 +1,6 @@
 """Gibbs sampling one coordinate at a time, in one compiled loop for each leaf."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Self
@@ -8,15 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import PyTree, namespace, static, take
+from jmcmc.core.pytree import PyTree, static, take
 from jmcmc.core.sampler import Sampler, Window, holds_functions, moves
 from jmcmc.core.state import Info, State
 from jmcmc.core.support import real
 from jmcmc.core.target import Target
-from jmcmc.samplers.combinator import Walk, enter, in_order, repeat, take_turn
+from jmcmc.samplers.combinator import Walk, enter, in_order, repeat, require_no_memory, take_turn
 from jmcmc.samplers.conditional import Conditional
 from jmcmc.samplers.leaves import named_supports, refuse_permutation
 from jmcmc.samplers.proposals import Proposal
+from jmcmc.samplers.rows import pool_rows, repeated, with_row
 
 
 class Coordinatewise(Sampler):
@@ -65,7 +67,8 @@ class Coordinatewise(Sampler):
                     block = free.entry(state.position, number, index)
                     own = take(sampler, index) if self.tuned else sampler
                     moved, row = take_turn(key, own, block, state, take(rows, index), window)
-                    rows = jax.tree.map(lambda rows, row: rows.at[index].set(row), rows, row)
+                    require_no_memory(own, moved, "Gibbs by coordinate")
+                    rows = with_row(rows, index, row)
                     return moved.replace(info=state.info.plus(moved.info)), rows
 
                 inner, own = repeat(
@@ -144,12 +147,8 @@ class Coordinatewise(Sampler):
         if not self.missing():
             return self
 
-        def stacked(sampler: Sampler, size: int) -> Sampler:
-            xp = namespace(sampler)
-            return jax.tree.map(lambda leaf: xp.broadcast_to(leaf, (size, *leaf.shape)), sampler)
-
         pairs = zip(_sizes(target, position), self._examples(target, position), strict=True)
-        bound = tuple(stacked(part.begin_tuning(*rest), size) for size, (part, *rest) in pairs)
+        bound = tuple(repeated(part.begin_tuning(*rest), size) for size, (part, *rest) in pairs)
         return self.replace(bound=bound, tuned=True)
 
     def notes(self, target: Target, state: State) -> tuple[Any, ...]:
@@ -166,10 +165,8 @@ class Coordinatewise(Sampler):
         return tuple(of_leaf(n, part, sizes[n]) for n, part in enumerate(self.bound or ()))
 
     def pool(self, notes: Any, history: Any, window: Window) -> tuple[Self, Any]:
-        pool = jax.vmap(lambda part, *own: part.pool(*own, window), (0, 1, 2), (0, 1))  # type: ignore[misc]
-        triples = zip(self.bound or (), notes, history, strict=True)
-        pooled = [pool(*triple) if jax.tree.leaves(triple[1]) else triple[:2] for triple in triples]
-        bound, notes = zip(*pooled, strict=True)
+        pool = functools.partial(pool_rows, window=window)
+        bound, notes = zip(*map(pool, self.bound or (), notes, history), strict=True)
         return self.replace(bound=bound), notes
 
     def end_tuning(self) -> Self:

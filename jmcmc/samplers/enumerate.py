@@ -12,8 +12,8 @@ from jmcmc.core.sampler import Sampler
 from jmcmc.core.state import Fault, Info, State
 from jmcmc.core.support import Countable
 from jmcmc.core.target import Target
-from jmcmc.samplers.leaves import leaf_block, named_supports, refuse_permutation
-from jmcmc.samplers.locality import Locality, Shares
+from jmcmc.samplers.leaves import block_of, leaf_blocks, named_supports, refuse_permutation
+from jmcmc.samplers.locality import Locality, Shares, rounds
 
 MAX_VALUES = 1 << 20
 # Values are scored this many scalar operations at a time, which bounds the memory.
@@ -47,12 +47,8 @@ class Enumerate(Sampler):
         return super().bind(target, position)
 
     def effort(self, target: Target, position: PyTree) -> int:
-        def of_leaf(number: int) -> int:
-            own, leaf, _ = leaf_block(target, position, number)
-            locality = Locality.of(own, leaf)
-            return own.support.count * (locality.structure.rounds if locality else leaf.size)
-
-        return sum(map(of_leaf, range(len(jax.tree.leaves(position)))))
+        blocks = leaf_blocks(target, position)
+        return sum(own.support.count * rounds(own, leaf) for own, leaf, _ in blocks)
 
     def warmup_steps(self, target: Target, position: PyTree, chains: int) -> int:
         return 200
@@ -60,7 +56,7 @@ class Enumerate(Sampler):
     def step(self, key: jax.Array, target: Target, state: State) -> State:
         state = state.replace(info=Info.of(True, 1))
         for number in range(len(jax.tree.leaves(state.position))):
-            own, leaf, put = leaf_block(target, state.position, number)
+            own, leaf, put = block_of(target, state.position, number)
             if leaf.size and own.support.count > 1:
                 inner, locality = state.replace(position=leaf), Locality.of(own, leaf)
                 if locality:

@@ -10,6 +10,7 @@ from jmcmc.core.sampler import Sampler, check_sampler
 from jmcmc.core.target import Block, Target, children
 from jmcmc.samplers.combinator import Combinator, Walk, in_order
 from jmcmc.samplers.coordinatewise import Coordinatewise
+from jmcmc.samplers.leaves import block_of
 
 
 class Gibbs(Combinator):
@@ -49,19 +50,11 @@ class Gibbs(Combinator):
 
     def block(self, index: int, target: Target, position: PyTree) -> Block:
         name = self.names[index]
-        leaves, structure = jax.tree.flatten(position)
-        numbers = structure.unflatten(range(len(leaves)))
+        structure = jax.tree.structure(position)
+        numbers = structure.unflatten(range(structure.num_leaves))
         chosen = {member: _find(numbers, member) for member in _members(name)}
-        slots, inner = jax.tree.flatten(chosen if isinstance(name, tuple) else chosen[name])
-
-        def put(value: PyTree) -> PyTree:
-            new = dict(zip(slots, jax.tree.leaves(value), strict=True))
-            return structure.unflatten(new.get(slot, leaf) for slot, leaf in enumerate(leaves))
-
-        supports = structure.flatten_up_to(target.support)
-        support = inner.unflatten(supports[slot] for slot in slots)
-        value = inner.unflatten(leaves[slot] for slot in slots)
-        return Block(target.conditional(put, support).replace(name=str(name)), value, put)
+        block = block_of(target, position, chosen if isinstance(name, tuple) else chosen[name])
+        return block._replace(target=block.target.replace(name=str(name)))
 
     def bind(self, target: Target, position: PyTree) -> Self:
         named = jax.tree.structure(position).unflatten(leaf_names(position))

@@ -25,12 +25,19 @@ def refuse_permutation(sampler: Sampler, name: str, support: Any) -> None:
         )
 
 
-def leaf_block(target: Target, position: PyTree, number: int) -> Block:
-    """The block that is leaf `number` alone."""
+def block_of(target: Target, position: PyTree, numbers: PyTree) -> Block:
+    """The block whose value is `numbers`, with the position's leaf in place of each number."""
     leaves, structure = jax.tree.flatten(position)
+    supports = structure.flatten_up_to(target.support)
 
-    def put(leaf: jax.Array) -> PyTree:
-        return structure.unflatten([*leaves[:number], leaf, *leaves[number + 1 :]])
+    def put(value: PyTree) -> PyTree:
+        new = dict(zip(jax.tree.leaves(numbers), jax.tree.leaves(value), strict=True))
+        return structure.unflatten(new.get(number, leaf) for number, leaf in enumerate(leaves))
 
-    support, leaf = target.leaves(position)[number]
-    return Block(target.conditional(put, support), leaf, put)
+    support, value = (jax.tree.map(own.__getitem__, numbers) for own in (supports, leaves))
+    return Block(target.conditional(put, support), value, put)
+
+
+def leaf_blocks(target: Target, position: PyTree) -> list[Block]:
+    """Each leaf as a block."""
+    return [block_of(target, position, n) for n in range(len(jax.tree.leaves(position)))]

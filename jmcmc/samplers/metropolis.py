@@ -11,7 +11,6 @@ from jmcmc.adaptation import covariance
 from jmcmc.adaptation import metric as metrics
 from jmcmc.adaptation.step_size import StepTuner
 from jmcmc.core import random
-from jmcmc.core.accept import accept
 from jmcmc.core.pytree import PyTree, select, static
 from jmcmc.core.sampler import Window
 from jmcmc.core.state import Fault, State
@@ -19,7 +18,7 @@ from jmcmc.core.support import Integer
 from jmcmc.core.target import Target, float_dtype
 from jmcmc.samplers import settings
 from jmcmc.samplers.proposals import SymmetricProposal
-from jmcmc.samplers.unconstrained import Unconstrained, at, first_metric, here, per_coordinate
+from jmcmc.samplers.unconstrained import Unconstrained, first_metric, per_coordinate
 
 # In this much of warm-up, coordinates move one at a time so that each finds its own units.
 _SCOUTING = 0.2
@@ -65,16 +64,13 @@ class Metropolis(Unconstrained):
         return self._move(key, target, state, self._jump(key, state))
 
     def _jump(self, key: jax.Array, state: State) -> jax.Array:
-        coordinates = here(state).coordinates
+        coordinates = self.coordinates(state)
         white = random.normal(key, coordinates.shape, coordinates.dtype)
         return self.scale * (white if self.metric is None else self.metric.color(white))
 
     def _move(self, key: jax.Array, target: Target, state: State, jump: jax.Array) -> State:
-        current = here(state)
         jump = target.whole_where_discrete(jump, state.position)
-        proposal = target.point(current.coordinates + jump, state.position)
-        correction = proposal.log_jacobian - current.log_jacobian
-        state = accept(key, state, at(state, proposal), correction)
+        state = self.offer(key, target, state, self.coordinates(state) + jump)
         # Coordinates are floats, which skip whole numbers past this.
         exact = 2.0 ** (jnp.finfo(jump.dtype).nmant + 1)
         for support, leaf in target.leaves(state.position):
@@ -103,7 +99,7 @@ class Metropolis(Unconstrained):
     def notes(self, target: Target, state: State) -> Notes | None:
         if not self.tuning:
             return None
-        coordinates = here(state).coordinates
+        coordinates = self.coordinates(state)
         tuner = StepTuner.fresh(coordinates.dtype)
         return Notes(coordinates, jnp.zeros_like(coordinates), jnp.zeros((), np.int32), tuner)
 
@@ -121,7 +117,7 @@ class Metropolis(Unconstrained):
         nudge = jnp.where(scouting & chosen, 2 * (acceptance - 0.3), 0)
         tuner = notes.tuner.update(acceptance, 0.234 + 0.206 / dimension)
         return state, Notes(
-            here(state).coordinates,
+            self.coordinates(state),
             jnp.clip(notes.log_units + nudge, -80, 80),
             jnp.where(notes.turn + 1 < dimension, notes.turn + 1, 0),
             select(scouting, notes.tuner, tuner),

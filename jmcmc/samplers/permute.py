@@ -14,7 +14,7 @@ from jmcmc.core.sampler import Sampler
 from jmcmc.core.state import Info, State
 from jmcmc.core.support import Permutation
 from jmcmc.core.target import Target
-from jmcmc.samplers.leaves import leaf_block, named_supports
+from jmcmc.samplers.leaves import block_of, named_supports
 
 
 class Permute(Sampler):
@@ -43,7 +43,7 @@ class Permute(Sampler):
 
             def update(turn: jax.Array, state: State, number: int = number) -> State:
                 own = random.fold(key, turn, number)
-                _, leaf, put = leaf_block(target, state.position, number)
+                _, leaf, put = block_of(target, state.position, number)
                 new = _rearranged(own, leaf, turn)
                 proposal = state.replace(position=put(new), logdensity=target(put(new)))
                 # To stay is to be rejected, or a chain that is stuck would seem to be moving.

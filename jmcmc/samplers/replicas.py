@@ -10,6 +10,7 @@ import numpy as np
 from jmcmc.core import random
 from jmcmc.core.pytree import Frozen, PyTree, static, take
 from jmcmc.core.sampler import Verdict
+from jmcmc.samplers.rows import with_row
 
 _FEWEST_ROUND_TRIPS = 100
 
@@ -30,7 +31,7 @@ class Replicas(NamedTuple):
     cooling: jax.Array
 
     def with_row(self, row: Any, position: PyTree, target: jax.Array, base: jax.Array) -> Self:
-        new = jax.tree.map(lambda rows, x: rows.at[row].set(x), self[:3], (position, target, base))
+        new = with_row(self[:3], row, (position, target, base))
         return type(self)(*new, self.cooling)  # type: ignore[call-arg]
 
     def log_swap_ratios(self, betas: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """Slice sampling by stepping out and shrinking (Neal 2003, "Slice sampling")."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,7 @@ class Slice(Unconstrained):
         vars(self).update(width=settings.positive(width, "width"), metric=None, tuning=False)
 
     def step(self, key: jax.Array, target: Target, state: State) -> State:
-        coordinates = here(state).coordinates
+        coordinates = self.coordinates(state)
 
         def update(axis: jax.Array, state: State) -> State:
             unit = (jnp.arange(len(coordinates)) == axis).astype(coordinates.dtype)
@@ -71,7 +71,7 @@ class Slice(Unconstrained):
         )
 
     def notes(self, target: Target, state: State) -> jax.Array | None:
-        return here(state).coordinates if self.tuning else None
+        return self.coordinates(state) if self.tuning else None
 
     def explore(
         self, key: jax.Array, target: Target, state: State, notes: Any, window: Window
@@ -89,6 +89,13 @@ class Slice(Unconstrained):
         return self.replace(tuning=False)
 
 
+class _End(NamedTuple):
+    """One end of a bracket, in widths from the present point, and the steps that it has left."""
+
+    distance: jax.Array
+    steps: jax.Array
+
+
 def _slice_along(key: jax.Array, target: Target, state: State, direction: jax.Array) -> State:
     current = here(state)
     depth = random.exponential(key, dtype=current.logdensity.dtype)
@@ -98,27 +105,24 @@ def _slice_along(key: jax.Array, target: Target, state: State, direction: jax.Ar
         return point, point.above(current) + depth
 
     # Each end steps out until it leaves the slice or has used its random share of the steps.
-    def step_out(loop: tuple[Any, ...]) -> tuple[Any, ...]:
-        left, right, left_steps, right_steps, info = loop
-        leftwards = left_steps > 0
-        _, margin = probe(jnp.where(leftwards, left, right))
+    # One loop does the left end and then the right, so the density is compiled once for both.
+    def step_out(loop: tuple[_End, _End, Info]) -> tuple[_End, _End, Info]:
+        left, right, info = loop
+        leftwards = left.steps > 0
+        end = select(leftwards, left, right)
+        _, margin = probe(end.distance)
         inside = margin >= 0
-        left, left_steps = select(
-            leftwards, (left - inside, (left_steps - 1) * inside), loop[0:4:2]
-        )
-        right, right_steps = select(
-            leftwards, loop[1:4:2], (right + inside, (right_steps - 1) * inside)
-        )
-        return left, right, left_steps, right_steps, info.plus(Info.of(0, 0, 1, faults_of(margin)))
+        outwards = jnp.where(leftwards, end.distance - inside, end.distance + inside)
+        end = _End(outwards, (end.steps - 1) * inside)
+        left, right = select(leftwards, (end, right), (left, end))
+        return left, right, info.plus(Info.of(0, 0, 1, faults_of(margin)))
 
-    left = -random.uniform(key, (), direction.dtype)
-    share = random.below(key, _MAX_WIDTHS)
-    left, right, _, _, info = jax.lax.while_loop(
-        lambda loop: loop[2] + loop[3] > 0,
-        step_out,
-        (left, left + 1, share, _MAX_WIDTHS - 1 - share, state.info),
+    offset, share = random.uniform(key, (), direction.dtype), random.below(key, _MAX_WIDTHS)
+    start = _End(-offset, share), _End(1 - offset, _MAX_WIDTHS - 1 - share), state.info
+    left, right, info = jax.lax.while_loop(
+        lambda loop: loop[0].steps + loop[1].steps > 0, step_out, start
     )
-    return shrink(key, state.replace(info=info), probe, left, right)
+    return shrink(key, state.replace(info=info), probe, left.distance, right.distance)
 
 
 def shrink(

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jmcmc.adaptation import metric as metrics
+from jmcmc.core.accept import accept
 from jmcmc.core.pytree import PyTree, namespace
 from jmcmc.core.sampler import Sampler
 from jmcmc.core.state import State
@@ -14,7 +15,12 @@ from jmcmc.samplers.leaves import named_supports, refuse_permutation
 
 
 class Unconstrained(Sampler):
-    """A sampler whose `state.cache` is the coordinates of the position, and the log Jacobian."""
+    """The base class for a sampler that moves one vector of real numbers, whatever the supports.
+
+    In `step`, `self.coordinates(state)` is that vector, and `self.offer(key, target, state,
+    coordinates, log_correction)` accepts or rejects a new one, with the Jacobian. Integer starts
+    become floats, and discrete leaves are refused. It uses `state.cache` for itself.
+    """
 
     moves_discrete: ClassVar[bool] = False
 
@@ -39,6 +45,23 @@ class Unconstrained(Sampler):
 
     def init(self, target: Target, state: State) -> State:
         return at(state, target.locate(state.position, state.logdensity))
+
+    def coordinates(self, state: State) -> jax.Array:
+        """The position as one vector of unconstrained coordinates."""
+        return here(state).coordinates
+
+    def offer(
+        self,
+        key: jax.Array,
+        target: Target,
+        state: State,
+        coordinates: jax.Array,
+        log_correction: Any = 0.0,
+    ) -> State:
+        """Accept or reject a move to `coordinates`. `log_correction` is as for `jm.accept`."""
+        proposal = target.point(coordinates, state.position)
+        log_jacobian = proposal.log_jacobian - here(state).log_jacobian
+        return accept(key, state, at(state, proposal), log_jacobian + log_correction)
 
 
 def at(state: State, point: Point) -> State:

@@ -101,12 +101,16 @@ class Integer(Countable):
                     raise ValueError(f"{name} is {leaf.dtype}, which cannot hold {bound}.")
 
     def contains(self, x: jax.Array) -> jax.Array:
+        return self.admits(x).all()
+
+    def admits(self, x: jax.Array) -> jax.Array:
+        """Which entries lie in the set."""
         inside = (x == jnp.round(x)) & jnp.isfinite(x) if is_float(x) else jnp.ones(x.shape, bool)
         if self.low is not None:
             inside &= x >= self.low
         if self.high is not None:
             inside &= x <= self.high
-        return inside.all()
+        return inside
 
     def member(self, like: jax.Array) -> jax.Array:
         return jnp.clip(jnp.zeros_like(like), self.low, self.high).astype(like.dtype)

@@ -24,7 +24,9 @@ from jmcmc.samplers.locality.trace import Trace
 
 # A round of many entries costs as much as several turns of one, so it must hold this many.
 _FEWEST_A_ROUND = 4
+Density = Callable[[jax.Array], jax.Array]
 Shares = Callable[[jax.Array], jax.Array]
+Update = Callable[[jax.Array, Shares, Any], Any]
 
 
 class Structure(NamedTuple):
@@ -48,7 +50,7 @@ class Locality(NamedTuple):
     data: tuple[Any, ...]
 
     @classmethod
-    def of(cls, logdensity: Callable[[jax.Array], jax.Array], leaf: Any) -> Self | None:
+    def of(cls, logdensity: Density, leaf: Any) -> Self | None:
         """`None` unless taking entries together is both provably right and faster."""
         if leaf.size < 2 * _FEWEST_A_ROUND:
             return None
@@ -56,13 +58,13 @@ class Locality(NamedTuple):
         structure = _structure(staged.program)
         return structure and cls(structure, staged.data)
 
-    def sweep(self, update: Callable[[jax.Array, Shares, Any], Any], carry: Any) -> Any:
+    def sweep(self, update: Update, carry: Any) -> Any:
         """Call `update(chosen, shares, carry)` with masks of independent entries, to cover all.
 
         `shares(leaf)` is, for each entry, the sum of the terms that read it. While only chosen
         entries change, that is each one's conditional log-density.
         """
-        total, reach, rounds, colours = self.structure
+        total, reach, count, colours = self.structure
         data, leaf = jax.lax.stop_gradient(self.data), total.trace.leaf.aval
         owners = reach.owners(data)
 
@@ -77,9 +79,27 @@ class Locality(NamedTuple):
 
         if colours is None:
             return _by_priority(owners, leaf.size, take_turn, carry)
-        if rounds == 1:
+        if count == 1:
             return take_turn(jnp.ones(leaf.size, bool), carry)
-        return jax.lax.fori_loop(0, rounds, lambda n, carry: take_turn(n == colours, carry), carry)
+        return jax.lax.fori_loop(0, count, lambda n, carry: take_turn(n == colours, carry), carry)
+
+
+def sweep(logdensity: Density, leaf: jax.Array, update: Update, carry: Any) -> Any:
+    """`Locality.sweep`, or where nothing can be proved, the same with one entry at a time."""
+    if locality := Locality.of(logdensity, leaf):
+        return locality.sweep(update, carry)
+    entries = jnp.arange(leaf.size).reshape(leaf.shape)
+
+    def shares(x: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(logdensity(x), leaf.shape)
+
+    return jax.lax.fori_loop(0, leaf.size, lambda n, c: update(n == entries, shares, c), carry)
+
+
+def rounds(logdensity: Density, leaf: Any) -> int:
+    """About how many times `sweep` calls its `update`."""
+    locality = Locality.of(logdensity, leaf)
+    return locality.structure.rounds if locality else leaf.size
 
 
 @functools.lru_cache(maxsize=16)
@@ -98,8 +118,8 @@ def _structure(program: Program) -> Structure | None:
         neighbours = sum(rows.size * (rows.shape[1] - 1) for rows in shared) // size
         return Structure(total, reach, neighbours + 1, None) if 2 * neighbours < size else None
     colours = _colours(shared, size) if shared else np.zeros(size, np.int32)
-    rounds = int(colours.max()) + 1
-    return Structure(total, reach, rounds, colours) if _FEWEST_A_ROUND * rounds <= size else None
+    count = int(colours.max()) + 1
+    return Structure(total, reach, count, colours) if _FEWEST_A_ROUND * count <= size else None
 
 
 def _colours(shared: list[np.ndarray], size: int) -> np.ndarray:
