@@ -29,17 +29,18 @@ english = 1 + count_pairs(letters(" ".join(topics.values())))  # Python's own ma
 log_next = jnp.log(english / english.sum(1, keepdims=True))
 secret = np.random.default_rng(0).permutation(27)[letters(MESSAGE)]
 pairs = count_pairs(secret)
+first, second = np.nonzero(pairs)
 
 
 def logdensity(meaning):  # meaning[i] is the letter that symbol i stands for
-    return (pairs * log_next[meaning[:, None], meaning]).sum()
+    return (pairs[first, second] * log_next[meaning[first], meaning[second]]).sum()
 
 
-def main():
+def main(draws=15_000):
     # Untempered chains each stick at some wrong key, and the run says that it is not ok.
     sampler = jm.Tempered(jm.Permute())
     key, start = jax.random.key(0), np.arange(27)
-    result = jm.sample(key, logdensity, start, sampler, support=jm.permutation, draws=2000)
+    result = jm.sample(key, logdensity, start, sampler, support=jm.permutation, draws=draws)
     keys = np.asarray(result.draws).reshape(-1, 27)
     likeliest = (keys[..., None] == np.arange(27)).mean(0).argmax(1)
     return result, "".join(ALPHABET[number] for number in likeliest[secret])

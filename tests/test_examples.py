@@ -3,8 +3,17 @@ import numpy as np
 import pytest
 from scipy import integrate, special
 
-from examples import batch_reactor, change_point, gaussian_mixture, own_loop, pump_failures
-from tests.checks import assert_mean, assert_moments
+import jmcmc as jm
+from examples import (
+    batch_reactor,
+    change_point,
+    cipher,
+    denoising,
+    gaussian_mixture,
+    own_loop,
+    pump_failures,
+)
+from tests.checks import assert_mean, assert_moments, key
 
 
 @pytest.mark.quick
@@ -50,6 +59,23 @@ def test_the_change_point_matches_its_exact_posterior():
 def test_the_gaussian_mixture_has_its_mean():
     expected = jnp.dot(gaussian_mixture.weights, gaussian_mixture.centres)
     assert_mean(gaussian_mixture.main().draws, np.asarray(expected), 0.2)
+
+
+def test_the_cipher_is_broken_though_a_short_run_doubts_it():
+    with pytest.warns(jm.SamplingWarning, match="round trips"):
+        assert cipher.main(draws=1000)[1].split() == cipher.MESSAGE.split()
+
+
+def test_denoising_agrees_with_the_sampler_for_potts_models():
+    field = -((denoising.noisy[..., None] - np.arange(3)) ** 2) / (2 * denoising.NOISE**2)
+    grid = jm.spins.lattice((64, 64), periodic=False)
+    model = jm.spins.Potts(grid, 3, 1.0, denoising.COUPLING, field)
+    other = jm.sample(key(), model, denoising.rounded, keep=lambda x: x.mean(1))
+    result = denoising.main()
+    assert result.ok and (np.round(result.mean) != denoising.image).mean() < 0.03
+    rows = np.asarray(result.draws).mean(-1)
+    errors = np.hypot(jm.diagnostics.mcse(rows), other.mcse)
+    assert (abs(rows.mean((0, 1)) - other.mean) < 4.5 * errors).all()
 
 
 def test_a_kernel_in_ones_own_loop():
