@@ -214,6 +214,23 @@ def test_forbidden_neighbours_and_bounds_that_differ_by_entry():
     check_paths(path_logdensity)
 
 
+@pytest.mark.quick
+def test_a_long_hidden_chain_matches_the_forward_backward_algorithm():
+    seen = np.exp(np.random.default_rng(2).normal(size=(300, 3)) / 2).astype(np.float32)
+    steps = np.exp(np.asarray(TABLE, float))
+
+    def logdensity(z):
+        return TABLE[z[:-1], z[1:]].sum() + jnp.log(seen)[jnp.arange(300), z].sum()
+
+    forward, backward = seen.astype(float), np.ones(seen.shape)
+    for t in range(1, 300):
+        forward[t] *= forward[t - 1] @ steps / forward[t - 1].sum()
+        backward[-t - 1] = steps @ (seen[-t] * backward[-t]) / backward[-t].sum()
+    expected = forward * backward @ np.arange(3) / (forward * backward).sum(1)
+    result = jm.sample(key(), logdensity, np.zeros(300, int), support=jm.integer(0, 2), thin=3)
+    assert_mean(result.draws, expected, 0.12)
+
+
 def test_a_planted_wrong_colouring_is_caught(monkeypatch):
     monkeypatch.setattr(locality, "colour", lambda size, _: np.arange(size) // 4)
     monkeypatch.setattr(locality, "_structure", locality._structure.__wrapped__)

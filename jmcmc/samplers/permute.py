@@ -1,6 +1,5 @@
 """Metropolis moves on permutations (Diaconis 2009, "The Markov chain Monte Carlo revolution")."""
 
-import math
 from typing import Self
 
 import jax
@@ -60,17 +59,18 @@ def _rearranged(key: jax.Array, leaf: jax.Array, turn: jax.Array) -> jax.Array:
     size = leaf.shape[-1]
     rows = leaf.reshape(-1, size)
     row, first = jnp.divmod(turn, size)
-    kind, by_value, near = random.below(key, np.array([8, 2, 2]), (3,))
+    coins, fraction = random.bits(key), random.uniform(key)
+    kind, by_value, near = coins % 8, coins & 8, coins & 16
     # A distance of `size` changes nothing, so that the chain cannot be periodic.
-    short = jnp.exp(random.uniform(key) * math.log(size)).astype(np.int32)
-    distance = jnp.where(near, short, 1 + random.below(key, size, stream=1))
+    distance = jnp.where(near, size**fraction, 1 + size * fraction).astype(np.int32)
     second = (first + distance) % size
     low, high = jnp.minimum(first, second), jnp.maximum(first, second)
 
     def image(n: jax.Array) -> jax.Array:
         swapped = jnp.where((n == low) | (n == high), low + high - n, n)
         up, down = jnp.where(n == high, low, n + 1), jnp.where(n == low, high, n - 1)
-        moved = jnp.select([kind == 0, kind == 1, kind < 4], [up, down, low + high - n], swapped)
+        shifted = jnp.where(kind == 0, up, down)
+        moved = jnp.where(kind < 2, shifted, jnp.where(kind < 4, low + high - n, swapped))
         return jnp.where((low <= n) & (n <= high), moved, n)
 
     old = rows[row]
