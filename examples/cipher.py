@@ -36,11 +36,11 @@ def logdensity(meaning):  # meaning[i] is the letter that symbol i stands for
     return (pairs[first, second] * log_next[meaning[first], meaning[second]]).sum()
 
 
-def main(draws=15_000):
+def main(draws=15_000, **options):
     # Untempered chains each stick at some wrong key, and the run says that it is not ok.
     sampler = jm.Tempered(jm.Permute())
-    key, start = jax.random.key(0), np.arange(27)
-    result = jm.sample(key, logdensity, start, sampler, support=jm.permutation, draws=draws)
+    options |= {"support": jm.permutation, "draws": draws}
+    result = jm.sample(jax.random.key(0), logdensity, np.arange(27), sampler, **options)
     keys = np.asarray(result.draws).reshape(-1, 27)
     likeliest = (keys[..., None] == np.arange(27)).mean(0).argmax(1)
     return result, "".join(ALPHABET[number] for number in likeliest[secret])

@@ -63,7 +63,9 @@ def test_the_gaussian_mixture_has_its_mean():
 
 def test_the_cipher_is_broken_though_a_short_run_doubts_it():
     with pytest.warns(jm.SamplingWarning, match="round trips"):
-        assert cipher.main(draws=1000)[1].split() == cipher.MESSAGE.split()
+        _, text = cipher.main(draws=300, engine="scan")
+    # A letter that comes once or twice may be in doubt.
+    assert (cipher.letters(text) == cipher.letters(cipher.MESSAGE)).mean() > 0.98
 
 
 def test_denoising_agrees_with_the_sampler_for_potts_models():

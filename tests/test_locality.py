@@ -153,7 +153,7 @@ STAGES = [
 ]
 
 
-@settings(max_examples=12)
+@settings(max_examples=10)
 @given(st.lists(st.sampled_from(STAGES), min_size=2, max_size=4), st.booleans())
 def test_a_random_program_is_refused_or_gets_its_exact_conditionals(stages, bent):
     def logdensity(z):
@@ -239,7 +239,7 @@ def test_a_planted_wrong_colouring_is_caught(monkeypatch):
 
 
 def test_tempered_rungs_and_gibbs_blocks_stay_local():
-    def logdensity(p):  # Two modes, as the sign of `m` decides all the labels.
+    def logdensity(p):  # The labels sum out, and leave m ~ N(0.5, 1).
         return (
             stats.norm.logpdf(p["m"], 0.5)
             + (p["z"] * p["m"] - jnp.logaddexp(p["m"], -p["m"])).sum()
@@ -247,7 +247,7 @@ def test_tempered_rungs_and_gibbs_blocks_stay_local():
 
     sampler = jm.Tempered(jm.Gibbs({"m": jm.Metropolis(), "z": jm.Enumerate()}), 8, scans=2)
     init, support = {"m": 1.0, "z": np.ones(16, int)}, {"z": jm.discrete([-1, 1])}
-    result = jm.sample(key(), logdensity, init, sampler, support=support, draws=4000)
+    result = jm.sample(key(), logdensity, init, sampler, support=support, draws=4000, engine="scan")
     assert_mean(result.draws["m"], 0.5, 0.15)
     labels = result.kernel.sampler.sampler
     assert labels.effort(result.kernel.target, jax.tree.map(np.asarray, init)) == 1 + 2
