@@ -5,6 +5,7 @@ tail ESS per second, warm-up included, as the median over seeds, where a wrong r
 """
 
 import argparse
+import functools
 import itertools
 import multiprocessing
 import os
@@ -55,50 +56,56 @@ def plain(model: Callable, data: dict) -> Runs:
     numpyro.set_host_device_count(CHAINS)
     for dense in (False, True):
         mcmc = _mcmc(model, dense, 300, CHAINS, "parallel")
-        yield f"dense={dense}", lambda key, mcmc=mcmc: _draws(mcmc, key, data)
+        yield f"{dense=}", lambda key, mcmc=mcmc: _draws(mcmc, key, data)
 
 
-def compiled(model: Callable, data: dict) -> Runs:
+def _jitted(model: Callable, data: dict, *settings: Any) -> Callable:
     """All of `MCMC.run` inside one `jit`, so that a second call traces nothing."""
+    import jax
+
+    return jax.jit(lambda key: _draws(_mcmc(model, *settings), key, data))
+
+
+def threads(model: Callable, data: dict) -> Runs:
+    """One jitted chain, on a thread for each core."""
     import jax
 
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
 
-    def jitted(*settings: Any) -> Callable:
-        return jax.jit(lambda key: _draws(_mcmc(model, *settings), key, data))
-
-    def threaded(chain: Callable) -> Callable:
-        def run(key: Any) -> dict:
-            keys = list(jax.random.split(key, CHAINS))
-            chains = pool.map(lambda key: jax.device_get(chain(key)), keys)
-            return jax.tree.map(lambda *parts: np.concatenate(parts), *chains)
-
-        chain(jax.random.key(0))  # Or each thread would compile it.
-        return run
+    def run(chain: Callable, key: Any) -> dict:
+        keys = list(jax.random.split(key, CHAINS))
+        chains = pool.map(lambda key: jax.device_get(chain(key)), keys)
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *chains)
 
     for dense, warmup in itertools.product((False, True), (300, 1000)):
-        yield f"dense={dense} {warmup=} threads", threaded(jitted(dense, warmup, 1, "sequential"))
+        chain = _jitted(model, data, dense, warmup, 1, "sequential")
+        chain(jax.random.key(0))  # Or each thread would compile it.
+        yield f"{dense=} {warmup=}", functools.partial(run, chain)
+
+
+def vmap(model: Callable, data: dict) -> Runs:
+    """All the chains in one jitted program."""
     for dense in (False, True):
-        yield f"dense={dense} warmup=300 vmap", jitted(dense, 300, CHAINS, "vectorized")
+        yield f"{dense=}", _jitted(model, data, dense, 300, CHAINS, "vectorized")
 
 
-SIDES = {"jmcmc": jmcmc, "plain": plain, "compiled": compiled}
+SIDES = {"jmcmc": jmcmc, "plain": plain, "threads": threads, "vmap": vmap}
 
 
 def measure(side: str, name: str, seeds: int) -> list[Row]:
-    """A row for each run. `cold` is the first call's time, which is this process's first too."""
+    """A row for each run. `cold` is the time to the first result, with JAX and NumPyro imported."""
     import jax
 
     from benchmarks import numpyro_zoo
 
     known = posteriordb.reference(name) if name in posteriordb.FULL_NAMES else (None, None)
-    rows, cold = [], None
+    rows, cold, opened = [], None, time.perf_counter()
     for label, run in SIDES[side](numpyro_zoo.MODELS[name], numpyro_zoo.data_of(name)):
         for seed in range(seeds + 1):
             key, began = jax.random.key(seed), time.perf_counter()
             draws = jax.block_until_ready(run(key))
             seconds = time.perf_counter() - began
-            cold = cold or seconds
+            cold = cold or time.perf_counter() - opened
             if seed:
                 row = {"libraries": side, "label": label, "seconds": seconds, "cold": cold}
                 rows.append(row | scoring.score(_scored(draws, known[0]), CHAINS, *known, False))
@@ -140,11 +147,11 @@ def main() -> None:
         for (side, label), rate in scores.items():
             runs = [row for row in rows if (row["libraries"], row["label"]) == (side, label)]
             print(
-                f"{name:15}{side:9}{label:32}{rate:9,.0f} ESS/s"
+                f"{name:15}{side:9}{label:25}{rate:9,.0f} ESS/s"
                 f"  jmcmc {ours / (rate or np.nan):7.1f}x"
                 f"{1e3 * np.median([row['seconds'] for row in runs]):8.1f} ms"
                 f"  right {sum(row.get('right', 0) for row in runs)}/{len(runs)}"
-                f"  first call {runs[0]['cold']:.1f} s",
+                f"  cold {runs[0]['cold']:.1f} s",
                 flush=True,
             )
 
