@@ -19,6 +19,7 @@ from jmcmc.adaptation.metric import (
     matmul,
     root_mean_square,
 )
+from jmcmc.adaptation.step_size import UNSETTLED
 from jmcmc.adaptation.windows import deviations
 from jmcmc.core import random
 from jmcmc.core.pytree import select
@@ -28,6 +29,9 @@ _UNITS_ARE_KNOWN = 0.15
 # A low-rank direction is used only if its scale is wrong by more than this.
 _WORTH_STRETCHING = 1.4
 _POWER_ITERATIONS = 4
+_SCALE_SLACK = 3.0
+# A force this many times the usual one belongs to a chain that is still far out.
+_FAR_OUT = 30.0
 
 
 class Estimate(NamedTuple):
@@ -42,6 +46,19 @@ class Estimate(NamedTuple):
     gradients: jax.Array
     widest: jax.Array
     usable: jax.Array
+
+
+def teachers(metric: Metric, gradients: jax.Array, window: Window) -> jax.Array:
+    """For each chain, the chain to learn from in its place, given their gradients.
+
+    That is itself, unless it is far up a wall whose steepness would drown what the others see.
+    """
+    chains, dimension = gradients.shape
+    forces = (jax.vmap(metric.pull)(gradients) ** 2).sum(1)
+    far_out = (forces > _FAR_OUT**2 * jnp.maximum(forces.min(), dimension)) & (
+        window.start < UNSETTLED
+    )
+    return jnp.where(far_out, forces.argmin(), jnp.arange(chains))
 
 
 def learn(
@@ -110,6 +127,11 @@ def _dense(
     identity = jnp.eye(len(scale), dtype=scale.dtype)
     base = previous.factor / scale[:, None], previous.inverse * scale
     base, undo = select(window.start >= _UNITS_ARE_KNOWN, base, (identity, identity))
+    # A coordinate's scale lies between its conditional and its marginal sd. Where the previous
+    # metric is far from that, it was learned elsewhere, and would hide the coordinate for good.
+    least, most = 1 / jnp.linalg.norm(base, axis=1), jnp.linalg.norm(undo, axis=0)
+    mend = jnp.clip(1, least / _SCALE_SLACK, most * _SCALE_SLACK)
+    base, undo = mend[:, None] * base, undo / mend
     root, inverse = _balance(matmul(x, undo.T), matmul(g, base), count)
     return matmul(base, root), matmul(inverse, undo)
 

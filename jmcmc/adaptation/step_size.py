@@ -45,11 +45,14 @@ class StepTuner(Frozen):
         log_multiple = jnp.clip(log_multiple, -40, 40)
         return type(self)(log_multiple, heading, age, self.total + log_multiple, self.turns + 1)
 
-    def pool(self, window: Window) -> tuple[jax.Array, Self]:
-        """From all chains' tuners: the multiple of the pooled step, and tuners for what follows."""
+    def pool(self, window: Window, heeded: Any = ...) -> tuple[jax.Array, Self]:
+        """From all chains' tuners: the multiple of the pooled step, and tuners for what follows.
+
+        Early on, only the chains that `heeded` indexes have a say.
+        """
         early = window.end < UNSETTLED
         average = self.total.sum() / jnp.maximum(self.turns.sum(), 1)
-        shift = jnp.where(early, self.log_multiple.mean(), average)
+        shift = jnp.where(early, self.log_multiple[heeded].mean(), average)
         zero = jnp.zeros_like(self.age)
         age = jnp.where(early, 0, jnp.clip(self.age, 1, 20))
         own = jnp.where(early, self.log_multiple - shift, 0)

@@ -14,7 +14,7 @@ from jmcmc.adaptation import fisher
 from jmcmc.adaptation import metric as metrics
 from jmcmc.adaptation.step_size import UNSETTLED, StepTuner
 from jmcmc.core import random
-from jmcmc.core.pytree import PyTree, select, static
+from jmcmc.core.pytree import PyTree, select, static, take
 from jmcmc.core.sampler import Window
 from jmcmc.core.state import Fault, State
 from jmcmc.core.target import Point, Target, float_dtype
@@ -217,10 +217,12 @@ class Hamiltonian(Unconstrained):
     def pool(self, notes: Any, history: Any, window: Window) -> tuple[Self, Any]:
         if self.metric is None or not self.tuning:
             return self, notes
-        multiple, tuner = notes.tuner.pool(window)
+        teachers = fisher.teachers(self.metric, history.gradient[:, 0], window)
+        multiple, tuner = notes.tuner.pool(window, teachers)
         step_size = self.step_size * multiple
         learn = fisher.learn if "metric" in self.tuning else fisher.measure
-        estimate = learn(self.metric, step_size, history.coordinates, history.gradient, window)
+        seen = take((history.coordinates, history.gradient), teachers)
+        estimate = learn(self.metric, step_size, *seen, window)
         last = window.end >= 1
         new = self.replace(metric=select(last, self.metric, estimate.metric))
         if "step_size" in self.tuning:

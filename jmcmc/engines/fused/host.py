@@ -22,6 +22,8 @@ from jmcmc.engines.fused.scalar import DTYPES, Unsupported
 FLAGS = (
     *("-std=c++17", "-O1", "-march=native", "-fexpensive-optimizations", "-ffp-contract=fast"),
     *("-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-fno-exceptions", "-w", "-pipe"),
+    # Caps on two passes that are quadratic in the number of scalars, as from very many leaves.
+    *("--param=ira-max-conflict-table-size=4", "--param=max-cselib-memory-locations=40"),
     *("-shared", "-fPIC", "-nodefaultlibs"),
 )
 _TARGET = "jmcmc_fused"
