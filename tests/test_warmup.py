@@ -74,6 +74,22 @@ def test_a_large_dense_metric_is_pieced_together_from_windows_shorter_than_it():
     assert result.info.steps.mean() < 20, "any other metric would need hundreds"
 
 
+def test_chains_far_up_an_exponential_wall_do_not_spoil_the_metric():
+    size = 80
+    loadings = np.random.default_rng(0).normal(0, 0.5, (300, size)).astype(np.float32)
+
+    def logdensity(x):
+        log_rate = jnp.exp(x[0]) * (loadings[:, 1:] @ x[1:]) / 4
+        return (3 * log_rate - 3 * jnp.exp(log_rate)).sum() - (x[0] ** 2 / 0.02 + x[1:] @ x[1:]) / 2
+
+    def init(key):
+        return jax.random.uniform(key, (size,), minval=-2, maxval=2)
+
+    for seed in range(8):
+        result = doubtful(key(seed), logdensity, init, draws=50)
+        assert result.info.steps.mean() < 25
+
+
 def test_no_matrix_and_no_history_grows_with_a_high_dimension_or_a_long_warm_up():
     size = 100_000
 

@@ -3,7 +3,7 @@
 read.py         one chain's step, as StableHLO
 translate.py    its operations, as tensors (tensor.py) of scalar nodes (scalar.py)
 schedule.py     their order: what is hoisted, and which loops are fused
-emit.py         C++
+emit.py         C++ (matrices.py, interleave.py and packs.py shape it for the host)
 host.py, cuda.py    compile and launch
 """
 

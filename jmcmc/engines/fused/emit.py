@@ -16,6 +16,7 @@ from jmcmc.engines.fused.writer import USUAL_TRIPS, Writer, literal
 
 WARP = 32
 LONGEST_SUM = 4096  # Longer sums are added up in blocks, to keep rounding errors small.
+_LONGEST_COPY = 64  # On the host, a loop passes on longer arrays by swapping two pointers.
 _SHARP = ("store", "floor", "ceil", "rint", "round", "fmod")
 
 
@@ -148,8 +149,12 @@ class Emitter(Writer):
                 if self.names.get(x) in names and self.names[x] != name:  # about to be overwritten
                     self.names[x] = self.take(x, set(), self.is_vector(x))
                     temporary += [self.names[x]] * bool(x.size)
-            for name, x in moves:
-                if self.names.get(x) != name:
+            sources = [self.names.get(x) for _, x in moves]
+            for (name, x), source in zip(moves, sources, strict=True):
+                spent = source in temporary and sources.count(source) == 1
+                if self.vectors and spent and name in self.arrays and (x.size or 0) > _LONGEST_COPY:
+                    self.line(f"swap({name}, {source});")
+                elif source != name:
                     self.assign(name, x)
             self.release(temporary)
 

@@ -79,6 +79,12 @@ alignas(64) static const i32 COUNTING[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11,
     return decltype(a)(merged); \
   })
 
+template <class T> FUNCTION void swap(T& a, T& b) {
+  T first = a;
+  a = b;
+  b = first;
+}
+
 template <int W, int n, class T> FUNCTION void fill(T* array, T value) {
   for (int i = 0; i < n; i += W) store<W>(array, i < n - W ? i : n - W, splat<Vector<T, W>>(value));
 }

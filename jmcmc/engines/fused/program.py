@@ -73,7 +73,7 @@ def build(
     """Translate `step(*shared, *carry, index) -> [*carry, *record]`."""
     signature = Signature(_types(shared), _types(carry), _types(record), capacity)
     block = read(step, [*shared, *carry, jax.ShapeDtypeStruct((), np.int32)])
-    translator = Translator(signature)
+    translator = Translator(signature, on_host)
     per_chain = range(1 + len(shared), 1 + len(shared) + len(carry))
     with scalar.new_graph():
         roots = translator.kernel(block)

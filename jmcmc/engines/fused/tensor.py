@@ -84,14 +84,18 @@ class Tensor:
     @functools.cached_property
     def reusable(self) -> "Tensor":
         """The same values, cheap to ask for again and again."""
-        if self.array or self.size == 0:
-            return self
         if self.small and self.costly:
             return self.in_memory
+        return self.stored_past(1 if self.small else CHEAP)
+
+    def stored_past(self, instructions: int) -> "Tensor":
+        """The same values, computed once if an element takes more than so many instructions."""
+        if self.array or self.size == 0:
+            return self
         bound, points = grid(self.shape, always_loop=True)
         body = schedule.inside([self[point] for point in points], bound)
         cost = sum(math.inf if node.bound else COST.get(node.op, 1) for node in body)
-        return self if cost <= (1 if self.small else CHEAP) * len(points) else self.computed
+        return self if cost <= instructions * len(points) else self.computed
 
 
 def every(shape: Iterable[int]) -> Iterable[tuple[int, ...]]:

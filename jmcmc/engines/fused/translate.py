@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jmcmc.engines.fused import algorithms, arithmetic, control, hashes, indexing, scalar
+from jmcmc.engines.fused import algorithms, arithmetic, control, hashes, indexing, matrices, scalar
 from jmcmc.engines.fused.read import Block, Op
 from jmcmc.engines.fused.scalar import Index, Node, Unsupported, apply, const, make
 from jmcmc.engines.fused.tensor import (
@@ -46,6 +46,10 @@ _ONE_RESULT: dict[str, Callable[..., Tensor]] = {
     "cholesky": algorithms.cholesky,
     "triangular_solve": algorithms.triangular_solve,
 }
+_ON_HOST: dict[str, Callable[..., Tensor]] = {
+    "reshape": matrices.reshape,
+    "dot_general": matrices.dot_general,
+}
 _EFFORT = {name: arithmetic.COST[function] for name, function in arithmetic.LIBRARY.items()}
 _EFFORT["call"] = arithmetic.COST["hash"]
 
@@ -64,8 +68,9 @@ class Signature(NamedTuple):
 
 
 class Translator:
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: Signature, on_host: bool) -> None:
         self.signature = signature
+        self.rules = {**_ONE_RESULT, **(_ON_HOST if on_host else {})}
         self.tables: dict[tuple[bytes, Type], np.ndarray] = {}
         self.largest_product = 0
         self.depth = 1
@@ -162,8 +167,8 @@ class Translator:
         if op.shapes and all(0 in shape for shape in op.shapes):
             return [full(*type_, 0) for type_ in zip(op.shapes, op.dtypes, strict=True)]
         self.largest_product = max(self.largest_product, _wide_product(op, args))
-        if op.name in _ONE_RESULT:
-            return [_ONE_RESULT[op.name](op, *args)]
+        if op.name in self.rules:
+            return [self.rules[op.name](op, *args)]
         if op.name in _IDENTITIES:
             return args
         match op.name, args:
