@@ -75,19 +75,22 @@ def test_a_large_dense_metric_is_pieced_together_from_windows_shorter_than_it():
 
 
 def test_chains_far_up_an_exponential_wall_do_not_spoil_the_metric():
-    size = 80
-    loadings = np.random.default_rng(0).normal(0, 0.5, (300, size)).astype(np.float32)
+    rng = np.random.default_rng(0)
+    x = rng.normal(0, 1.2, (40, 15))
+    counts = rng.poisson(np.exp(rng.normal(0.5, 0.5, (40, 1)) + rng.normal(0.2, 0.2, (40, 1)) * x))
 
-    def logdensity(x):
-        log_rate = jnp.exp(x[0]) * (loadings[:, 1:] @ x[1:]) / 4
-        return (3 * log_rate - 3 * jnp.exp(log_rate)).sum() - (x[0] ** 2 / 0.02 + x[1:] @ x[1:]) / 2
+    def logdensity(u):
+        mean, log_sd, z = u[:2, None], u[2:4, None], u[4:].reshape(2, 40)
+        intercept, slope = (mean + jnp.exp(log_sd) * z)[..., None]
+        log_rate = intercept + slope * x
+        prior = (log_sd - jnp.exp(log_sd) - mean**2 / 8).sum() - (z**2).sum() / 2
+        return prior + (counts * log_rate - jnp.exp(log_rate)).sum()
 
     def init(key):
-        return jax.random.uniform(key, (size,), minval=-2, maxval=2)
+        return jax.random.uniform(key, (84,), minval=-2, maxval=2)
 
     for seed in range(8):
-        result = doubtful(key(seed), logdensity, init, draws=50)
-        assert result.info.steps.mean() < 25
+        assert doubtful(key(seed), logdensity, init, draws=20).info.steps.mean() < 15
 
 
 def test_no_matrix_and_no_history_grows_with_a_high_dimension_or_a_long_warm_up():

@@ -38,6 +38,7 @@ class Kernel(Frozen):
         return state
 
     def __call__(self, key: jax.Array, state: State) -> State:
+        """The state after one step."""
         if not isinstance(state, State):
             raise TypeError(f"Expected a state, but got {state!r}. Use kernel.init(position).")
         return self.bind(state.position)[0]._run(_advance, random.as_key(key), state)
@@ -53,7 +54,10 @@ class Kernel(Frozen):
         return sealed(functools.partial(within_shard, function), self, *arguments)
 
     def bind(self, position: PyTree) -> tuple["Kernel", PyTree]:
-        """Check and stage everything for positions like this one, and settle their dtypes."""
+        """Check and stage everything for positions like this one, and settle their dtypes.
+
+        :meta private:
+        """
         declared = self.target.support
         support = resolve_support(declared, position)
         position = self.sampler.promote(Target(None, support), fit_dtypes(support, position))
@@ -61,7 +65,10 @@ class Kernel(Frozen):
         return self.replace(target=target).with_sampler(self.sampler, position), position
 
     def with_sampler(self, sampler: Sampler, position: PyTree) -> "Kernel":
-        """This bound target, moved by `sampler`."""
+        """This bound target, moved by `sampler`.
+
+        :meta private:
+        """
         kernel = self.replace(sampler=sampler.bind(self.target, position), signature=None)
         if not _has_user_class(sampler):
             return kernel
@@ -72,7 +79,10 @@ class Kernel(Frozen):
         return kernel.replace(signature=(traced.program, *map(digest, traced.data)))
 
     def start(self, position: PyTree, memory: Any = None) -> State:
-        """`init` for a bound kernel, with no checks."""
+        """`init` for a bound kernel, with no checks.
+
+        :meta private:
+        """
         count = jnp.zeros((), np.uint32)
         if boxes_in(self.target):  # Not even a bad start may take one off its support.
             inside = jax.tree.map(lambda x, s: s.member(x), position, self.target.support)
@@ -83,7 +93,10 @@ class Kernel(Frozen):
         return self.sampler.init(self.target, state.replace(memory=self.sampler.resume(memory)))
 
     def advance(self, key: jax.Array, state: State) -> State:
-        """One step of a bound kernel, with no checks."""
+        """One step of a bound kernel, with no checks.
+
+        :meta private:
+        """
         return self.sampler.step(key, self.target, state).replace(count=state.count + 1)
 
 

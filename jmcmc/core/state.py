@@ -65,14 +65,20 @@ class Info(Frozen):
 
     @classmethod
     def combine(cls, parts: dict[str, "Info"]) -> "Info":
-        """The record of several moves made in one step."""
+        """The record of several moves made in one step.
+
+        :meta private:
+        """
         total, turns = cls.of(False, 0, 0), jnp.zeros((), np.float32)
         for part in parts.values():
             total, turns = total.plus(part), turns + (part.steps > 0)
         return total.replace(acceptance=total.acceptance / jnp.maximum(turns, 1), parts=parts)
 
     def plus(self, other: "Info") -> "Info":
-        """Running totals. The caller divides `acceptance` by the number of moves."""
+        """Running totals. The caller divides `acceptance` by the number of moves.
+
+        :meta private:
+        """
         return Info.of(
             self.accepted | other.accepted,
             self.acceptance + other.acceptance,
@@ -81,7 +87,10 @@ class Info(Frozen):
         )
 
     def then(self, other: "Info") -> "Info":
-        """The record of two turns of one sampler, with acceptance weighted by the work in each."""
+        """The record of two turns of one sampler, with acceptance weighted by the work in each.
+
+        :meta private:
+        """
         total = self.plus(other)
         share = (other.steps / jnp.maximum(total.steps, 1)).astype(np.float32)
         return total.replace(

@@ -81,6 +81,7 @@ class Target(Frozen):
         return list(zip(structure.flatten_up_to(self.support), leaves, strict=True))
 
     def contains(self, position: PyTree) -> jax.Array:
+        """Whether every leaf is on its support."""
         inside = jnp.ones((), bool)
         for support, leaf in self.leaves(position):
             inside &= support.contains(leaf)

@@ -223,11 +223,12 @@ class Hamiltonian(Unconstrained):
         learn = fisher.learn if "metric" in self.tuning else fisher.measure
         seen = take((history.coordinates, history.gradient), teachers)
         estimate = learn(self.metric, step_size, *seen, window)
-        last = window.end >= 1
-        new = self.replace(metric=select(last, self.metric, estimate.metric))
+        # The last window fits the step size to the metric as it is, unless it is the only one.
+        first, last = window.start == 0, window.end >= 1
+        new = self.replace(metric=select(last & ~first, self.metric, estimate.metric))
         if "step_size" in self.tuning:
             if "metric" in self.tuning:
-                restart = (window.end < UNSETTLED) & estimate.usable
+                restart = (first | (window.end < UNSETTLED)) & estimate.usable
                 step_size = jnp.where(restart, _first_step(notes.gradient.shape[1]), step_size)
             roughness = notes.rough.sum() / jnp.maximum(notes.seen.sum(), 1)
             # Each window that finds rough ground halves the rejections that are aimed for.

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -41,7 +41,9 @@ def compile_library(source: str) -> ctypes.CDLL:
         includes = f"-I{_HERE}", f"-I{jax.ffi.include_dir()}"
         command = compiler, *FLAGS, *includes, "-xc++", "-", "-o", library, "-lm", "-lc"
         try:
-            subprocess.run(command, input=source, text=True, capture_output=True, check=True)
+            # In a session of its own, or Ctrl-C would end it, and the failure would stay cached.
+            options: Any = {"text": True, "capture_output": True, "start_new_session": True}
+            subprocess.run(command, input=source, check=True, **options)
             return ctypes.CDLL(library)
         except (subprocess.CalledProcessError, OSError) as error:
             details = getattr(error, "stderr", None) or str(error)

@@ -4,9 +4,11 @@ StableHLO is versioned, and in it JAX has already expanded derivatives, random g
 special functions into a small set of operations.
 """
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +17,9 @@ from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 
 from jmcmc.engines.fused.scalar import DTYPES, Unsupported
+
+_MOST_EMBEDDED = "jax_embedded_constants_max_bytes"
+_setting = threading.RLock()
 
 
 class Op(NamedTuple):
@@ -41,8 +46,9 @@ def read(function: Callable[..., Any], args: Sequence[jax.ShapeDtypeStruct]) -> 
     if traced.jaxpr.effects:
         raise Unsupported("a callback or another side effect")
     try:
-        # A platform that JAX does not know gets the plain rules, with no vendor's library.
-        module = traced.lower(lowering_platforms=("jmcmc",)).compiler_ir("stablehlo")
+        with _constants_embedded():
+            # A platform that JAX does not know gets the plain rules, with no vendor's library.
+            module = traced.lower(lowering_platforms=("jmcmc",)).compiler_ir("stablehlo")
     except (NotImplementedError, ValueError) as error:
         primitive = re.search(r"primitive '(\w+)'", str(error))
         raise Unsupported(primitive[1] if primitive else "a callback") from error
@@ -51,6 +57,18 @@ def read(function: Callable[..., Any], args: Sequence[jax.ShapeDtypeStruct]) -> 
         expand = "builtin.module(func.func(chlo-legalize-to-stablehlo))"
         passmanager.PassManager.parse(expand).run(module.operation)
         return _Reader(module).function("main")
+
+
+@contextlib.contextmanager
+def _constants_embedded() -> Iterator[None]:
+    """JAX 0.12 would turn constants of over 1 KiB into arguments that nobody passes."""
+    with _setting:
+        usual = jax.config.values[_MOST_EMBEDDED]
+        jax.config.update(_MOST_EMBEDDED, -1)
+        try:
+            yield
+        finally:
+            jax.config.update(_MOST_EMBEDDED, usual)
 
 
 _register_passes = functools.cache(stablehlo.register_stablehlo_passes)
