@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.scipy import signal, stats
+from jax.scipy.linalg import solve_triangular
 from scipy import special
 
 import jmcmc as jm
@@ -41,6 +42,12 @@ def masked(z):
     return jnp.where(np.isnan(HOLES), 0, terms).sum()
 
 
+def multivariate(z):
+    points, covariances = np.outer(Y, MEANS), jnp.eye(3) * (1 + MEANS[:, None, None] ** 2) + 0.5
+    shared = stats.multivariate_normal.logpdf(points, TABLE[z], covariances[0])
+    return (shared + stats.multivariate_normal.logpdf(points, TABLE[z], covariances[z])).sum() / 9
+
+
 def picked(z):
     rows = jax.nn.log_softmax(Y[:, None] * MEANS)
     return rows[jnp.arange(SIZE), z].sum() + jnp.take_along_axis(rows, z[:, None], 1).mean()
@@ -49,6 +56,7 @@ def picked(z):
 # A log-density, and the rounds that it needs, or `None` if data decides that.
 LOCAL = {
     "labels": (lambda z: stats.norm.logpdf(Y, MEANS[z], jnp.exp(MEANS)[z]).sum(), 1),
+    "in three dimensions": (multivariate, 1),
     "one-hot": (lambda z: (jax.nn.one_hot(z, 3) @ MEANS) @ Y - jnp.dot(Y - z, Y - z) / 9, 1),
     "picked from rows": (picked, 1),
     "missing data": (masked, 1),
@@ -84,6 +92,7 @@ ENTANGLED = {
     "wrapping": lambda z: (z * 100).astype(np.int8).sum(dtype=np.int8) * 1.0,
     "pointers": lambda z: z[z + jnp.arange(SIZE) // 2] @ Y,
     "a running sum": lambda z: jnp.sin(z.cumsum()).sum(),
+    "a solve": lambda z: (solve_triangular(np.tri(SIZE), z * 1.0, lower=True) ** 2).sum(),
     "a sort": lambda z: jnp.sort(z) @ Y,
     "a scan": lambda z: jax.lax.scan(lambda h, x: (jnp.tanh(h + x), h), 0.0, z)[1].sum(),
 }

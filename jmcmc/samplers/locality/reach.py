@@ -98,8 +98,7 @@ class Reach:
         if name in _REDUCTIONS:
             return [_merged(given[0], params["axes"])]
         if name in _CUMULATIVE:
-            axis = params["axis"]
-            return [_union([np.expand_dims(_merged(given[0], [axis]), axis)], shapes[0])]
+            return [_along(given, [(params["axis"],)], shapes[0])]
         if name in MOVES and not any(value.varies for value in _indices(operation)):
             return self._moved(operation, given[: MOVES[name]])
         if name == "gather" and not operation.inputs[0].varies:
@@ -108,6 +107,10 @@ class Reach:
             return [_union([np.expand_dims(indices, offsets)], shapes[0])]
         if name == "dot_general":
             return [_union(_factors(given, *params["dimension_numbers"]), shapes[0])]
+        if name == "cholesky":
+            return [_along(given[:1], [(-2, -1)], shapes[0])]
+        if name == "triangular_solve":
+            return [_along(given, [(-2, -1), (-2 if params["left_side"] else -1,)], shapes[0])]
         if name == "conv_general_dilated" and _is_plain_filter(operation):
             return [_filtered(operation, given[0])]
         everything = [_merged(sources, range(sources.ndim - 1)) for sources in given]
@@ -206,6 +209,13 @@ def _merged(sources: np.ndarray, axes: Iterable[int]) -> np.ndarray:
     kept = [axis for axis in range(sources.ndim) if axis not in axes]
     shape = [*(sources.shape[axis] for axis in kept), math.prod(sources.shape[a] for a in axes)]
     return _distinct(sources.transpose(*kept, *axes).reshape(shape))
+
+
+def _along(given: list[np.ndarray], axes: list[tuple[int, ...]], shape: tuple[int, ...]) -> Any:
+    """The sources of a result that mixes each operand along its own `axes`, and keeps its rank."""
+    mixed = [tuple(axis % len(shape) for axis in own) for own in axes]
+    pairs = zip(given, mixed, strict=True)
+    return _union([np.expand_dims(_merged(sources, own), own) for sources, own in pairs], shape)
 
 
 def _factors(given: list[np.ndarray], summed: Any, batched: Any) -> list[np.ndarray]:

@@ -106,6 +106,9 @@ class Trace:
         primitive, params = equation.primitive, equation.params
         if primitive.name in _CALLS:
             return self._read(params[_CALLS[primitive.name]], inputs)
+        if None in (platforms := params.get("branches_platforms") or ()):
+            # Ways to compute one thing on different hardware, as in `jnp.diagonal`.
+            return self._read(params["branches"][platforms.index(None)], inputs[1:])
         if primitive.name == "dot_general" and (opened := _inner_product(equation, inputs)):
             return self._read(opened, inputs)
         key = primitive, tuple(params.items()), inputs
