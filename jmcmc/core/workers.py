@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import signal
 import time
 import traceback
 from collections.abc import Callable
@@ -115,6 +116,8 @@ class Workers:
 def _install(pickled: bytes) -> None:
     import cloudpickle
 
+    # A terminal sends Ctrl-C to the workers too, and a failed call would lose the run's draws.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     _installed.append(cloudpickle.loads(pickled))
 
 

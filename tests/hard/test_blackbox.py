@@ -1,5 +1,6 @@
 import math
 import os
+import signal
 import threading
 
 import jax
@@ -180,3 +181,11 @@ def test_positions_arrive_whole(leaves):
 def test_refusals(attempt, error, message):
     with pytest.raises(error, match=message):
         attempt()
+
+
+def test_workers_outlive_ctrl_c():
+    def interrupted(x):
+        signal.raise_signal(signal.SIGINT)
+        return -x
+
+    assert jm.blackbox(interrupted, workers=2)(3.0) == -3
