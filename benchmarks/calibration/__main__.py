@@ -6,39 +6,20 @@ and measure the coverage of `mean ± 2 mcse`. docs/calibration.md explains the t
 
 import argparse
 import math
+import multiprocessing
 import warnings
-from concurrent.futures import Future
+from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from loky import ProcessPoolExecutor
 from scipy.stats import binomtest
 
 import jmcmc as jm
-from benchmarks.calibration import simulation, targets
-from benchmarks.calibration.verdicts import Verdicts, verdicts
+from benchmarks.calibration import simulation
+from benchmarks.calibration.verdicts import CASES, Verdicts, study
 from benchmarks.tables import table
 
-CASES = {"easy": targets.easy, "hard": targets.hard}
 PARTS = ("ranks", *CASES)
-RUNS, RUNS_WITH_A_BUG = 1000, 300
-
-
-def _quiet() -> None:
-    warnings.simplefilter("ignore", jm.SamplingWarning)
-
-
-def _ranks(name: str, scale: float, seed: int) -> dict[str, simulation.Ranks]:
-    model = simulation.SIMULATORS[name]()
-    found = {"": simulation.ranks(model, math.ceil(RUNS * scale), seed)}
-    for label, bug in simulation.BUGS.items():
-        found[label] = simulation.ranks(model, math.ceil(RUNS_WITH_A_BUG * scale), seed + 1, bug)
-    return found
-
-
-def _verdicts(part: str, name: str, scale: float, seed: int) -> Verdicts:
-    case = CASES[part]()[name]
-    return verdicts(case, math.ceil(case.runs * scale), seed)
 
 
 def _rate(flags: np.ndarray) -> str:
@@ -94,10 +75,11 @@ def main() -> None:
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"The parts are {', '.join(PARTS)}, but got {', '.join(unknown)}.")
 
-    with ProcessPoolExecutor(options.workers, initializer=_quiet) as pool:
+    context, quiet = multiprocessing.get_context("spawn"), ("ignore", jm.SamplingWarning)
+    with ProcessPoolExecutor(options.workers, context, warnings.simplefilter, quiet) as pool:
 
         def submit(part: str) -> dict[str, Future]:
-            work = (_verdicts, part) if part in CASES else (_ranks,)
+            work = (study, part) if part in CASES else (simulation.study,)
             names = CASES[part]() if part in CASES else simulation.SIMULATORS
             return {
                 name: pool.submit(*work, name, options.scale, options.seed)

@@ -5,6 +5,7 @@ parameters' ranks among the draws are uniform. So is the rank of their log-likel
 exposes a sampler that ignores the data (Modrák et al. 2023).
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from benchmarks.models import Position
 
 # A rank is among this many draws, which are far enough apart to be independent.
 RANKED = 100
+_RUNS, _RUNS_WITH_A_BUG = 1000, 300
 
 
 class Simulator(NamedTuple):
@@ -117,6 +119,15 @@ class Ranks(NamedTuple):
     parameters: np.ndarray
     likelihood: np.ndarray
     ok: np.ndarray
+
+
+def study(name: str, scale: float, seed: int) -> dict[str, Ranks]:
+    """One of `SIMULATORS` as it is, under the label `""`, and with each of `BUGS`."""
+    model = SIMULATORS[name]()
+    found = {"": ranks(model, math.ceil(_RUNS * scale), seed)}
+    for label, bug in BUGS.items():
+        found[label] = ranks(model, math.ceil(_RUNS_WITH_A_BUG * scale), seed + 1, bug)
+    return found
 
 
 def ranks(model: Simulator, runs: int, seed: int, bug: Bug = NO_BUG) -> Ranks:

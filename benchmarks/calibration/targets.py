@@ -74,7 +74,8 @@ def constrained() -> Model:
     laws["weights"] = exact.beta(counts, counts.sum() - counts)
     mean = {name: law.mean() for name, law in laws.items()}
     sd = {name: law.std() for name, law in laws.items()}
-    mean["pair"], sd["pair"] = 3 + np.array([-1, 1]) / np.pi**0.5, np.sqrt(1 - 1 / np.pi)
+    mean["pair"] = 3 + np.array([-1, 1]) / np.pi**0.5
+    sd["pair"] = np.full(2, np.sqrt(1 - 1 / np.pi))
     return Model(logdensity, init, support | {"pair": jm.ordered}, mean=mean, sd=sd)
 
 

@@ -1,13 +1,16 @@
 """Run one case on many seeds, and compare `ok` and `mcse` with the truth."""
 
+import math
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 import jmcmc as jm
-from benchmarks.calibration.targets import Case
+from benchmarks.calibration.targets import Case, easy, hard
 from benchmarks.scoring import MCSE_MULTIPLE, MEAN_TOLERANCE, SD_TOLERANCE
+
+CASES = {"easy": easy, "hard": hard}
 
 
 class Verdicts(NamedTuple):
@@ -16,6 +19,12 @@ class Verdicts(NamedTuple):
     ok: np.ndarray
     wrong: np.ndarray
     covered: np.ndarray
+
+
+def study(part: str, name: str, scale: float, seed: int) -> Verdicts:
+    """One of `CASES`, by name, since a density cannot be sent to another process."""
+    case = CASES[part]()[name]
+    return verdicts(case, math.ceil(case.runs * scale), seed)
 
 
 def verdicts(case: Case, runs: int, seed: int) -> Verdicts:

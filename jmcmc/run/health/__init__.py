@@ -39,7 +39,7 @@ def _leaves_to_read(evidence: Evidence, positions: PyTree) -> list[Any]:
 
     def is_read(support: Any, leaf: Any) -> bool:
         continuous = not support.is_discrete and is_float(leaf)
-        return continuous or (many and leaf.size <= _MOST_DISCRETE_VALUES)
+        return continuous or (many and 0 < leaf.size <= _MOST_DISCRETE_VALUES)
 
     pairs = evidence.kernel.target.leaves(positions)
     return [leaf if is_read(support, leaf) else None for support, leaf in pairs]
