@@ -141,6 +141,13 @@ def test_exact_draws_with_heavy_tails_are_ok_and_their_rough_sd_is_noted():
     assert heavy.ok and "standard error of about" in heavy.sentences(health.NOTABLE)[0]
 
 
+def test_short_chains_are_not_excused_where_a_few_carry_the_variance():
+    def ok(memory, skew):
+        return autoregression(0, memory, skew, chains=1024, draws=10).ok
+
+    assert ok(0.8, 0.1) and ok(0.0, 3.0) and not ok(0.8, 3.0)
+
+
 def test_a_sentence_with_no_details_is_given_verbatim():
     stated = health.Check(np.True_, {}, "mine", health.DOUBTFUL, sentence="x{0} and {block}")
     result = autoregression(0, 0.0, chains=1).replace(checks=(stated,))

@@ -18,13 +18,15 @@ from jmcmc.run.health.check import DOUBTFUL, NOTABLE, Check, Evidence, check
 # The limits of Vehtari and others (2021), for one quantity in four chains.
 _RHAT_EXCESS, _USUAL_CHAINS = 0.01, 4
 _ESS_PER_CHAIN = 100
+# Very short chains of exact draws get past the limit by chance, but not past this.
+_RHAT_NEARLY = 1.1
 # With fewer than the first, even a normal's sd has a standard error over 5%.
 _ESS_LEAST, _ESS_ENOUGH = 200, 400
 # The variance of an event with probability 5%, which is as far out as tail ESS looks.
 _RARE = 0.05 * 0.95
 _FALSE_ALARM, _FALSE_DRIFT = 0.01, 0.001
 _TOLERATED_BIAS = 0.05  # in sds
-_NOTABLE_SD_ERROR = 0.05
+_NOTABLE_SD_ERROR, _TOLERATED_SD_ERROR = 0.05, 0.1
 _LONG_CHAIN = 200
 
 
@@ -44,8 +46,12 @@ def checks(xp: Any, evidence: Evidence) -> Iterator[Check]:
     unmixed = high
     if chains >= diagnostics.MANY_CHAINS:
         # Chains too short to agree one by one are fine, if together they are in equilibrium.
-        unmixed = high & ~_has_forgotten(stats, between, weight)
-        yield _drifting(xp, evidence, high & ~unmixed)
+        excused = _has_forgotten(stats, between, weight)
+        excused &= (
+            evidence.integers | (stats.rhat <= _RHAT_NEARLY) | _is_shared_out(xp, stats, between)
+        )
+        unmixed = high & ~excused
+        yield _drifting(xp, evidence, high & excused)
     yield from _disagreeing(xp, stats, between, unmixed, limit)
     yield from _sizes(xp, evidence, weight)
     if chains > 1:
@@ -84,6 +90,12 @@ def _has_forgotten(stats: diagnostics.Statistics, between: Any, weight: Any) -> 
     (chains, quantities), groups = between.shape, diagnostics.SUPERCHAINS
     chance = (between**2).mean(0) * groups / chains * _noise(groups - 1, quantities)
     return (stats.nested_rhat**2 - 1 - chance) * weight <= _RHAT_EXCESS
+
+
+def _is_shared_out(xp: Any, stats: diagnostics.Statistics, between: Any) -> Any:
+    """Whether many chains carry the variance. If a few do, nested R-hat compares only those."""
+    squares = between**2 + (stats.chain_sd / stats.sd) ** 2
+    return xp.sqrt(squares.var(0) / len(squares)) / 2 <= _TOLERATED_SD_ERROR
 
 
 def _drifting(xp: Any, evidence: Evidence, excused: Any) -> Check:
