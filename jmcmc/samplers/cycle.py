@@ -17,7 +17,12 @@ from jmcmc.samplers.combinator import Combinator, Walk, in_order, repeat
 
 
 class Cycle(Combinator):
-    """Apply each sampler in turn, and all that `times` over, as one step."""
+    """Apply each sampler in turn, and all that `times` over, as one step.
+
+    Args:
+        samplers: each moves the whole position, and is tuned for itself.
+        times: how often to go through them in a step.
+    """
 
     times: int = static(1)
 
@@ -42,7 +47,12 @@ class Cycle(Combinator):
 
 
 class Mixture(Combinator):
-    """Apply one sampler, chosen at random in proportion to `weights`, or uniformly."""
+    """Apply one sampler, chosen at random, as a step.
+
+    Args:
+        samplers: each moves the whole position, and is tuned for itself.
+        weights: in proportion to which they are chosen. Left out, they are equally likely.
+    """
 
     weights: Any
 
