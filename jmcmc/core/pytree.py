@@ -75,7 +75,8 @@ def take(tree: PyTree, index: Any) -> PyTree:
 
 def is_traced(tree: PyTree) -> bool:
     """Whether any leaf is abstract, so that nothing can be read from it or raised about it."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    kinds = set(map(type, jax.tree.leaves(tree)))
+    return any(issubclass(kind, jax.core.Tracer) for kind in kinds)
 
 
 def on_host(array: Any) -> bool:

@@ -154,8 +154,8 @@ class Block(NamedTuple):
 
 def float_dtype(position: PyTree) -> np.dtype:
     """The widest float among the leaves, and at least float32."""
-    floats = [leaf.dtype for leaf in jax.tree.leaves(position) if is_float(leaf)]
-    return jnp.result_type(np.float32, *floats)
+    dtypes = {leaf.dtype for leaf in jax.tree.leaves(position)}
+    return jax.dtypes.canonicalize_dtype(np.float64 if np.dtype(float) in dtypes else np.float32)
 
 
 def children(node: PyTree) -> tuple[dict[Any, PyTree], Callable[[Any], PyTree]]:

@@ -7,7 +7,7 @@ import pytest
 
 from jmcmc import engines
 from jmcmc.engines import Job, scan
-from jmcmc.engines.fused import cuda, host
+from jmcmc.engines.fused import cuda, host, interleave
 from tests.fused.machines import assert_same, fuse, machine, on_gpu, one_step, run_fused, run_scan
 
 ROWS, GROUPS = 150, 40
@@ -122,8 +122,9 @@ def test_a_job_with_stopped_gradients_runs_inside_grad():
 
 
 @pytest.mark.quick
-def test_interleaved_loops_take_each_element_once():
+def test_interleaved_loops_take_each_element_once(monkeypatch):
     """Whole turns, a last vector that overlaps, and one that is idle."""
+    monkeypatch.setattr(interleave, "_HOT", 0)
     lengths = 17, 48, 64, 100, 113, 128, 227
     rng = np.random.default_rng(0)
     carry = [rng.normal(size=(2, length)).astype(np.float32) for length in lengths]

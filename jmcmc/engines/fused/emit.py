@@ -12,7 +12,7 @@ from jmcmc.engines.fused import control, interleave, scalar, schedule
 from jmcmc.engines.fused.arithmetic import bits
 from jmcmc.engines.fused.scalar import Node
 from jmcmc.engines.fused.tensor import neutral
-from jmcmc.engines.fused.writer import USUAL_TRIPS, Writer, literal
+from jmcmc.engines.fused.writer import USUAL_TRIPS, VECTOR_BITS, Writer, literal
 
 WARP = 32
 LONGEST_SUM = 4096  # Longer sums are added up in blocks, to keep rounding errors small.
@@ -41,6 +41,7 @@ class Emitter(Writer):
         self.common = {x: f"c{k}" for k, x in enumerate(tabulated(roots[0])) if x not in varying}
         self.results: dict[Node, list[str]] = {}
         self.exchanges = 0.0
+        self.spare_lines = interleave.SPARE_LINES
         self.widest = 32  # bits, of the numbers in the parallel loop that is open
         self.block(roots)
 
@@ -247,14 +248,15 @@ class Emitter(Writer):
                 self.line(
                     f"if (turn % 64 == 63) {{ {whole} += {part}; {part} = decltype({part})(); }}"
                 )
-        if (
-            self.vectors
-        ):  # The host's loop takes the place of the header, now that its body is known.
+        if self.vectors:  # The host's loop replaces the header, now that its body is known.
             body, own = self.lines[start + 1 :], self.in_vectors - outer
-            # Only a loop that runs at every step is worth more code.
-            instructions = (self.work[extent] - work) / self.weight if self.weight >= 1 else 0
-            count = interleave.vectors_a_turn(extent, self.widest, instructions, len(body))
+            vectors = -(-extent * self.widest // VECTOR_BITS)
+            instructions = (self.work[extent] - work) / (self.weight or 1)
+            count = interleave.vectors_a_turn(
+                vectors, self.weight, instructions, len(body), self.spare_lines
+            )
             self.lines[start:] = interleave.loop(i, extent, body, own, count)
+            self.spare_lines -= (count - 1) * len(body)
         self.line("END_PARALLEL;")
         for whole, part in blocked.items():
             self.line(f"{whole} += {part};")

@@ -7,23 +7,30 @@ to overlap it with the next. In a matrix product the vectors also share their lo
 import re
 from collections.abc import Sequence, Set
 
-from jmcmc.engines.fused.writer import VECTOR_BITS
-
 _MOST_VECTORS = 4
-_MOST_LINES = 400  # They cost compile time.
+_FEWEST_VECTORS = 3
 _FEWEST_INSTRUCTIONS = 12
 _MOST_WASTE = 1.15
+# Lines cost compile time. These limits are for one loop, and for all that a program gains.
+_MOST_LINES = 400
+SPARE_LINES = 2500
+# How many vectors a loop must take in a step to be worth more code.
+_HOT = 16
 
 
-def vectors_a_turn(extent: int, bits: int, instructions: float, lines: int) -> int:
-    """For a loop over `extent` numbers of so many bits. Its last turn may have idle vectors."""
-    vectors = -(-extent * bits // VECTOR_BITS)
-    worthwhile = [
+def vectors_a_turn(vectors: int, runs: float, instructions: float, lines: int, spare: int) -> int:
+    """For a loop over so many vectors, which `runs` so often in a step and has such a body.
+
+    It may add `spare` lines, and its last turn may have idle vectors.
+    """
+    if vectors < _FEWEST_VECTORS or runs * vectors < _HOT or instructions < _FEWEST_INSTRUCTIONS:
+        return 1
+    return max(
         count
-        for count in range(2, _MOST_VECTORS + 1)
-        if count * lines <= _MOST_LINES and vectors + -vectors % count <= _MOST_WASTE * vectors
-    ]
-    return max(worthwhile, default=1) if instructions >= _FEWEST_INSTRUCTIONS else 1
+        for count in range(1, _MOST_VECTORS + 1)
+        if (count - 1) * lines <= max(min(_MOST_LINES - lines, spare), 0)
+        and vectors + -vectors % count <= _MOST_WASTE * vectors
+    )
 
 
 def loop(index: str, extent: int, body: Sequence[str], own: Set[str], count: int) -> list[str]:
