@@ -18,7 +18,7 @@ import numpy as np
 from jax.extend import core
 
 from jmcmc.core.keys import to_bits
-from jmcmc.core.pytree import Frozen, PyTree, is_float, static
+from jmcmc.core.pytree import Frozen, PyTree, is_float, is_traced, static
 
 _JAX_SOURCE = os.path.dirname(jax.__file__)
 _CUSTOM_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
@@ -100,6 +100,11 @@ def stage(function: Callable[..., Any], *examples: PyTree) -> Staged:
     if program.closed is None:
         object.__setattr__(program, "closed", _open(closed, shapes))
     return Staged(tuple(map(_on_device, closed.consts)), program)
+
+
+def is_deferred(tree: PyTree) -> bool:
+    """Whether work on `tree` would only be traced. Under `jit` that is so for real arrays too."""
+    return is_traced((tree, jax.device_put(np.False_)))
 
 
 def full_precision() -> str | None:

@@ -11,6 +11,7 @@ from jmcmc.core.blackbox import boxes_in
 from jmcmc.core.kernel import Kernel
 from jmcmc.core.keys import from_bits, to_bits
 from jmcmc.core.pytree import PyTree, is_traced
+from jmcmc.core.staging import is_deferred
 from jmcmc.engines.sharded import chain_sharding
 from jmcmc.run import identity
 from jmcmc.run.setup import Setup
@@ -102,7 +103,7 @@ def _same(tree: PyTree) -> PyTree:
 
 
 def _put(tree: PyTree, sharding: NamedSharding) -> PyTree:
-    if is_traced((tree, jnp.zeros(()))):
+    if is_deferred(tree):
         return tree
     if sharding.is_fully_addressable:
         return jax.device_put(tree, sharding)

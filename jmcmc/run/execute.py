@@ -6,14 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jmcmc.core import blackbox
 from jmcmc.core.callbacks import require_callable
 from jmcmc.core.errors import SamplingError
 from jmcmc.core.pytree import as_arrays, is_traced
 from jmcmc.core.seal import frozen, sealed
-from jmcmc.core.staging import Staged, stage
+from jmcmc.core.staging import Staged, is_deferred, stage
 from jmcmc.core.target import float_dtype
 from jmcmc.engines import Engine
 from jmcmc.run import coding, devices, health, judge, measure
@@ -43,7 +42,7 @@ def run(
         if not sum(leaf.size for leaf in jax.tree.leaves(record.shape())):
             raise ValueError("keep must return at least one number.")
     # Under a trace the calls come later, and a black box's failure is raised through XLA.
-    eager = not is_traced((coded.start, record, jnp.zeros(())))
+    eager = not is_deferred((coded.start, record))
     interruption = Interruption()
     with blackbox.watching(blackbox.boxes_in(coded.start.kernel) if eager else set()) as watch:
         body = functools.partial(
@@ -78,7 +77,7 @@ def _run(
     start: Start,
     keep: Staged | None,
 ) -> Result:
-    setup, traced = setup._replace(start=start), is_traced((start, keep, jnp.zeros(())))
+    setup, traced = setup._replace(start=start), is_deferred((start, keep))
     if traced and setup.checkpoint is not None:
         raise ValueError(
             "A checkpoint is written as the run goes, which cannot be done under jit, vmap or "
