@@ -19,7 +19,7 @@ from jmcmc.run.health.check import DOUBTFUL, NOTABLE, Check, Evidence, check
 _RHAT_EXCESS, _USUAL_CHAINS = 0.01, 4
 _ESS_PER_CHAIN = 100
 # Very short chains of exact draws get past the limit by chance, but not past this.
-_RHAT_NEARLY = 1.1
+_RHAT_MILD = 1.1
 # With fewer than the first, even a normal's sd has a standard error over 5%.
 _ESS_LEAST, _ESS_ENOUGH = 200, 400
 # The variance of an event with probability 5%, which is as far out as tail ESS looks.
@@ -46,10 +46,8 @@ def checks(xp: Any, evidence: Evidence) -> Iterator[Check]:
     unmixed = high
     if chains >= diagnostics.MANY_CHAINS:
         # Chains too short to agree one by one are fine, if together they are in equilibrium.
-        excused = _has_forgotten(stats, between, weight)
-        excused &= (
-            evidence.integers | (stats.rhat <= _RHAT_NEARLY) | _is_shared_out(xp, stats, between)
-        )
+        mild = evidence.integers | (stats.rhat <= _RHAT_MILD)
+        excused = _has_forgotten(stats, between, weight) & (mild | _is_shared(xp, stats, between))
         unmixed = high & ~excused
         yield _drifting(xp, evidence, high & excused)
     yield from _disagreeing(xp, stats, between, unmixed, limit)
@@ -92,7 +90,7 @@ def _has_forgotten(stats: diagnostics.Statistics, between: Any, weight: Any) -> 
     return (stats.nested_rhat**2 - 1 - chance) * weight <= _RHAT_EXCESS
 
 
-def _is_shared_out(xp: Any, stats: diagnostics.Statistics, between: Any) -> Any:
+def _is_shared(xp: Any, stats: diagnostics.Statistics, between: Any) -> Any:
     """Whether many chains carry the variance. If a few do, nested R-hat compares only those."""
     squares = between**2 + (stats.chain_sd / stats.sd) ** 2
     return xp.sqrt(squares.var(0) / len(squares)) / 2 <= _TOLERATED_SD_ERROR
@@ -102,7 +100,7 @@ def _drifting(xp: Any, evidence: Evidence, excused: Any) -> Check:
     """Nested R-hat cannot see a bias that all chains share, but their moving together shows it."""
     worst = _highest(xp, evidence.statistics.rhat, excused)
     rhat = evidence.statistics.rhat[worst]
-    # The share of the variance that lies between half chains is how much of its past one holds.
+    # The bias is about the drift times the share of the variance that lies between half chains.
     memory = xp.where(xp.isnan(rhat), 1, 1 - rhat**-2)
     drift = _largest_drift(xp, *evidence.visited[-2:])
     biased = excused.any() & (drift * memory > _TOLERATED_BIAS)
