@@ -53,7 +53,8 @@ def _sample_statistics(result: Any) -> dict[str, Any]:
     stats = {"acceptance_rate": _array(info.acceptance)}
     if result.logdensity is not None:
         stats["lp"] = _array(result.logdensity)
-    if words & _HAMILTONIAN or np.any(result.tally.count(Fault.DIVERGENT)):
+    diverged = any(check.failed for check in result.checks if check.topic == Fault.DIVERGENT.name)
+    if words & _HAMILTONIAN or diverged:
         stats["diverging"] = _array(info.faults, Fault.DIVERGENT.among)
     if "NUTS" in words:
         stats["reached_max_treedepth"] = _array(info.faults, Fault.TREE_DEPTH.among)

@@ -80,7 +80,8 @@ def _facts(result: Any) -> list[str]:
         moves(result.kernel.sampler), result.tally.acceptance, strict=True
     ):
         block = f"{name}: " if name else ""
-        lines.append(f"{block}{part.describe()}, acceptance {np.mean(np.asarray(rate)):.2f}")
+        acceptance = _plain(np.mean(np.asarray(rate)), ".2f")
+        lines.append(f"{block}{part.describe()}, acceptance {acceptance}")
     lines += result.kernel.sampler.remarks(jax.device_get(result.state.memory))
     chains = len(result.state.count)
     return [*lines, f"{chains:,} chains of {result.draw_count:,} draws. Engine: {result.engine}."]
