@@ -37,7 +37,7 @@ def run(
     if keep is not None:
         require_callable(keep, "keep")
     coded, record, decode = coding.encode(setup, keep)
-    if record is not None:
+    if record is not None and not isinstance(record, Staged):
         record = stage(lambda x, f=record: as_arrays(f(x), "What keep returns"), coded.example)
         if not sum(leaf.size for leaf in jax.tree.leaves(record.shape())):
             raise ValueError("keep must return at least one number.")
