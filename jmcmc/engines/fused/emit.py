@@ -41,7 +41,7 @@ class Emitter(Writer):
         self.common = {x: f"c{k}" for k, x in enumerate(tabulated(roots[0])) if x not in varying}
         self.results: dict[Node, list[str]] = {}
         self.exchanges = 0.0
-        self.spare_lines = interleave.SPARE_LINES
+        self.added_lines = 0  # by interleaving
         self.widest = 32  # bits, of the numbers in the parallel loop that is open
         self.block(roots)
 
@@ -253,10 +253,10 @@ class Emitter(Writer):
             vectors = -(-extent * self.widest // VECTOR_BITS)
             instructions = (self.work[extent] - work) / (self.weight or 1)
             count = interleave.vectors_a_turn(
-                vectors, self.weight, instructions, len(body), self.spare_lines
+                vectors, self.weight, instructions, len(body), self.added_lines
             )
             self.lines[start:] = interleave.loop(i, extent, body, own, count)
-            self.spare_lines -= (count - 1) * len(body)
+            self.added_lines += (count - 1) * len(body)
         self.line("END_PARALLEL;")
         for whole, part in blocked.items():
             self.line(f"{whole} += {part};")

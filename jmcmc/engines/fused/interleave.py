@@ -8,23 +8,24 @@ import re
 from collections.abc import Sequence, Set
 
 _MOST_VECTORS = 4
-_FEWEST_VECTORS = 3
 _FEWEST_INSTRUCTIONS = 12
 _MOST_WASTE = 1.15
-# Lines cost compile time. These limits are for one loop, and for all that a program gains.
+# Lines cost compile time. These limits are for one loop, and for all that a program may gain: from
+# any loops, and from those of two vectors, which are many and gain less.
 _MOST_LINES = 400
-SPARE_LINES = 2500
+_MOST_ADDED, _MOST_ADDED_BY_SHORT = 2500, 700
 # How many vectors a loop must take in a step to be worth more code.
 _HOT = 16
 
 
-def vectors_a_turn(vectors: int, runs: float, instructions: float, lines: int, spare: int) -> int:
+def vectors_a_turn(vectors: int, runs: float, instructions: float, lines: int, added: int) -> int:
     """For a loop over so many vectors, which `runs` so often in a step and has such a body.
 
-    It may add `spare` lines, and its last turn may have idle vectors.
+    Earlier loops have `added` lines. The last turn may have idle vectors.
     """
-    if vectors < _FEWEST_VECTORS or runs * vectors < _HOT or instructions < _FEWEST_INSTRUCTIONS:
+    if runs * vectors < _HOT or instructions < _FEWEST_INSTRUCTIONS:
         return 1
+    spare = (_MOST_ADDED if vectors > 2 else _MOST_ADDED_BY_SHORT) - added
     return max(
         count
         for count in range(1, _MOST_VECTORS + 1)
