@@ -9,7 +9,6 @@ import statistics
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -44,7 +43,7 @@ def skewed(dimensions: int) -> Problem:
         shape, scale = data
         return (shape * (x / scale - jnp.log(shape) + 1) - jnp.exp(x / scale)).sum()
 
-    return Problem(logdensity, data, jnp.zeros(dimensions))
+    return Problem(logdensity, data, np.zeros(dimensions))
 
 
 def logistic(rows: int, columns: int = 10) -> Problem:
@@ -56,7 +55,7 @@ def logistic(rows: int, columns: int = 10) -> Problem:
         logit = data[0] @ beta
         return (data[1] * logit - jax.nn.softplus(logit)).sum() - (beta**2).sum() / 2
 
-    return Problem(logdensity, (x, y), jnp.zeros(columns))
+    return Problem(logdensity, (x, y), np.zeros(columns))
 
 
 def tree(leaves: int) -> Problem:
@@ -90,32 +89,44 @@ class Case(NamedTuple):
     size: int
     problem: Callable[[int], Problem]
     way: str = "sample"
-    sampler: Callable[[Problem], Any] = lambda problem: None
+    sampler: jm.Sampler | None = None
     chains: int = 4
     draws: int = 1000
     float64: bool = False
 
 
-def calls(case: Case) -> Callable[[jax.Array], Any]:
-    """The function of a key to time. It returns the smallest ESS and `ok`, where it has them."""
+class Outcome(NamedTuple):
+    """What a timed call returns. `values` are there so that they are computed and waited for."""
+
+    values: Any
+    ok: Any = None
+    sizes: Any = None
+
+
+def calls(case: Case) -> Callable[[jax.Array], Outcome]:
+    """The function of a key to time."""
     problem = case.problem(case.size)
-    data, sampler = jax.tree.map(jnp.asarray, problem.data), case.sampler(problem)
+    data, sampler = jax.tree.map(jnp.asarray, problem.data), case.sampler
     options = {"support": problem.support, "chains": case.chains}
 
-    def sample(key: jax.Array, data: Any) -> Any:
+    def sample(key: jax.Array, data: Any) -> Outcome:
         logdensity = partial(problem.logdensity, data)
         result = jm.sample(key, logdensity, problem.init, sampler, draws=case.draws, **options)
-        return jax.tree.leaves(result.ess), result.ok, result.draws
+        return Outcome(result.draws, result.ok, jax.tree.leaves((result.ess, result.ess_tail)))
 
-    def mean(key: jax.Array, data: Any) -> Any:
-        def first(x: Any) -> jax.Array:
-            return jnp.ravel(jax.tree.leaves(x)[0])[0]
+    def batched(key: jax.Array, data: Any) -> Outcome:
+        copies = jax.tree.map(lambda x: jnp.stack([x] * BATCH), data)
+        return jax.vmap(sample)(jax.random.split(key, BATCH), copies)
 
+    def mean(key: jax.Array, data: Any) -> Outcome:
         logdensity = partial(problem.logdensity, data)
-        estimate = jm.expectation(key, first, logdensity, problem.init, sampler, **options)
-        return estimate.value, estimate.ok
+        estimate = jm.expectation(key, jnp.sum, logdensity, problem.init, sampler, **options)
+        return Outcome(estimate.value, estimate.ok)
 
-    def own_scan() -> Callable[[jax.Array, Any], Any]:
+    def gradient(key: jax.Array, data: Any) -> Outcome:
+        return Outcome(*jax.grad(lambda data: mean(key, data)[:2], has_aux=True)(data))
+
+    def own_scan() -> Callable[[jax.Array, Any], Outcome]:
         logdensity = partial(problem.logdensity, data)
         kernel, start = jm.warmup(jax.random.key(0), logdensity, problem.init, sampler, **options)
 
@@ -123,30 +134,21 @@ def calls(case: Case) -> Callable[[jax.Array], Any]:
             states = jax.vmap(kernel)(keys, states)
             return states, states.position
 
-        def run(key: jax.Array, _: Any) -> Any:
+        def run(key: jax.Array, _: Any) -> Outcome:
             keys = jax.random.split(key, (case.draws, case.chains))
-            return None, None, jax.lax.scan(step, start, keys)[1]
+            return Outcome(jax.lax.scan(step, start, keys)[1])
 
         return jax.jit(run)
 
-    def batched(key: jax.Array, data: Any) -> Any:
-        copies = jax.tree.map(lambda x: jnp.stack([x] * BATCH), data)
-        return jax.vmap(sample)(jax.random.split(key, BATCH), copies)
-
-    def gradient(key: jax.Array, data: Any) -> Any:
-        slope, ok = jax.grad(partial(mean, key), has_aux=True)(data)
-        return None, ok, slope
-
-    ways: dict[str, Callable[[], Callable[[jax.Array, Any], Any]]] = {
-        "sample": lambda: sample,
-        "own scan": own_scan,
-        "jit": lambda: jax.jit(sample),
-        "vmap": lambda: jax.jit(batched),
-        "expectation": lambda: lambda key, data: (None, *mean(key, data)[::-1]),
-        "jit(grad(expectation))": lambda: jax.jit(gradient),
+    ways = {
+        "sample": sample,
+        "jit": jax.jit(sample),
+        "vmap": jax.jit(batched),
+        "expectation": mean,
+        "jit(grad(expectation))": jax.jit(gradient),
     }
-    function = ways[case.way]()
-    return lambda key: jax.block_until_ready(function(key, data))[:2]
+    function = own_scan() if case.way == "own scan" else ways[case.way]
+    return lambda key: jax.block_until_ready(function(key, data))
 
 
 def dimensions() -> Iterator[Case]:
@@ -168,16 +170,14 @@ def rows() -> Iterator[Case]:
 def leaves() -> Iterator[Case]:
     """A pytree of up to 200 leaves."""
     yield from (Case("leaves", size, tree) for size in (2, 20, 200))
-    yield from (Case("leaves", 200, tree, way) for way in ("own scan", "jit"))
+    yield Case("leaves", 200, tree, "own scan")
 
 
 def blocks() -> Iterator[Case]:
     """Up to 50 Gibbs blocks of random walks."""
-
-    def gibbs(problem: Problem) -> Any:
-        return jm.Gibbs({name: jm.Metropolis() for name in problem.init})
-
-    return (Case("blocks", size, tree, sampler=gibbs) for size in (5, 50))
+    for size in (5, 50):
+        sampler = jm.Gibbs({name: jm.Metropolis() for name in tree(size).init})
+        yield Case("blocks", size, tree, sampler=sampler)
 
 
 def float64() -> Iterator[Case]:
@@ -207,11 +207,10 @@ def samplers() -> Iterator[Case]:
         "Mixture": jm.Mixture(jm.Metropolis(), jm.MALA()),
         "Tempered(HMC)": jm.Tempered(jm.HMC()),
     }
-    for (name, sampler), way in product(
-        [*smooth.items(), ("Enumerate", jm.Enumerate())], ("sample", "own scan", "vmap")
-    ):
+    for name, sampler in (*smooth.items(), ("Enumerate", jm.Enumerate())):
         problem = partial(logistic, 100) if name in smooth else spins
-        yield Case(name, 10, problem, way, lambda _, sampler=sampler: sampler)  # type: ignore[misc]
+        for way in ("sample", "own scan", "vmap"):
+            yield Case(name, 10, problem, way, sampler)
 
 
 SUITES = {
@@ -230,7 +229,7 @@ def measure(suite: str, index: int, parent: Connection) -> None:
     parent.send(row)
     seconds: list[float] = []
     while len(seconds) < WARM_CALLS and sum(seconds) < WARM_SECONDS:
-        (sizes, ok), taken = timed(partial(call, jax.random.key(1 + len(seconds))))
+        (_, ok, sizes), taken = timed(partial(call, jax.random.key(1 + len(seconds))))
         seconds.append(taken)
         ess = sizes and float(min(map(np.min, jax.device_get(sizes))))
         verdict = "" if ok is None else "yes" if np.all(ok) else "no"
@@ -267,11 +266,15 @@ def report(suite: str, wanted: Callable[[Case], bool], cap: float) -> None:
             line = {"Case": case.name, "Size": f"{case.size:,}", "Way in": case.way}
             for kind, unit, scale in (("cold", "s", 1), ("warm", "ms", 1000)):
                 growth = kind in row and kind in smaller and row[kind] / smaller[kind]
-                line[f"{kind.title()}, {unit}"] = number(row[kind] * scale if kind in row else None)
-                line[f"× {kind} at a tenth the size"] = number(growth or None)
+                line[f"{kind.title()}, {unit}"] = _figure(row.get(kind, 0) * scale)
+                line[f"{kind.title()} growth"] = _figure(growth)
             lines.append(line | {"Smallest ESS": number(row.get("ess")), "ok": row.get("ok", "")})
     if lines:
         table(str(SUITES[suite].__doc__).rstrip("."), lines)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.2g}" if value else ""
 
 
 def main() -> None:
