@@ -20,14 +20,14 @@ from jmcmc.core.pytree import on_host
 
 Array = Any  # NumPy's or JAX's
 Formula = Callable[["Backend", Array], Any]
-_BLOCKS_WORTH_THREADS = 6
+_BLOCKS_WORTH_THREADS = 4
 
 
 class Host:
     """NumPy, on blocks that stay in the processor's cache."""
 
     xp: Any = np
-    block_values = 2**18
+    block_values = 2**16
 
     def sort(self, rows: Array) -> tuple[Array, Array]:
         """Each row in order, and the permutation that `unsort` undoes."""
@@ -95,9 +95,11 @@ class Host:
     ) -> Any:
         """Apply `function` to slices along `axis`, and join its results along their first axis.
 
-        The slices are `width` wide, or by default hold about `block_values` values.
+        The slices are `width` wide, or by default hold about `block_values` values. Those of a
+        large array hold more, so that threads wait less for the interpreter.
         """
-        width = width or _block_width(array, axis, self.block_values)
+        values = min(max(array.size // 16, self.block_values), 4 * self.block_values)
+        width = width or _block_width(array, axis, values)
         blocks = np.split(array, range(width, array.shape[axis], width), axis)
         if len(blocks) == 1:
             return function(array)

@@ -71,8 +71,8 @@ alignas(64) static const i32 COUNTING[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11,
 #define SYNC()
 #define COPY(to, from, n) MEMCPY(to, from, n * sizeof *to)
 #define FILL(array, value, n) fill<vector_width(n, 8 * sizeof *array), n>(array, value)
-#define ACCUMULATE(array, places, amounts, n) \
-  for (int i = 0; i < n; i++)                 \
+#define ACCUMULATE(array, places, amounts, n)         \
+  _Pragma("GCC unroll 4") for (int i = 0; i < n; i++) \
     if (places[i] >= 0) array[places[i]] += amounts[i]
 #define ACROSS(T, total, vector, merged) \
   total = across(vector, [](auto a, auto b) __attribute__((always_inline)) { \

@@ -1,4 +1,4 @@
-"""On the host, reshaping a matrix or multiplying two goes through memory.
+"""On the host, reshaping a matrix, multiplying two and looking up a table go through memory.
 
 Left lazy, the work under such an operation is repeated in loops of different shapes, and an index
 that runs over several axes makes every load a gather. A GPU minds neither much.
@@ -42,6 +42,12 @@ def dot_general(op: Op, left: Tensor, right: Tensor) -> Tensor:
     if long_axes < 2 or math.prod(reduced) <= SMALL:
         return algorithms.dot_general(op, left, right)
     return algorithms.dot_general(op, left.stored_past(1), right.stored_past(1)).in_memory
+
+
+def gather(op: Op, x: Tensor, starts: Tensor) -> Tensor:
+    """As `indexing.gather`. A table that is read many times over is finished first."""
+    reread = not x.small and math.prod(op.shapes[0]) >= 2 * x.size
+    return indexing.gather(op, x.stored_past(1) if reread else x, starts)
 
 
 def _cuts(shape: Shape) -> set[int]:

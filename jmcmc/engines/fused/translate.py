@@ -49,6 +49,7 @@ _ONE_RESULT: dict[str, Callable[..., Tensor]] = {
 _ON_HOST: dict[str, Callable[..., Tensor]] = {
     "reshape": matrices.reshape,
     "dot_general": matrices.dot_general,
+    "gather": matrices.gather,
 }
 _EFFORT = {name: arithmetic.COST[function] for name, function in arithmetic.LIBRARY.items()}
 _EFFORT["call"] = arithmetic.COST["hash"]
