@@ -1,8 +1,7 @@
 """Draw from a tuned kernel, a piece at a time."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jmcmc import engines
-from jmcmc.core import random
+from jmcmc.core import blackbox, random
 from jmcmc.core.kernel import Kernel
 from jmcmc.core.pytree import is_traced, take
 from jmcmc.core.staging import Staged
@@ -18,45 +17,51 @@ from jmcmc.core.state import State
 from jmcmc.core.target import float_dtype
 from jmcmc.diagnostics import running as sums
 from jmcmc.run.devices import Devices
-from jmcmc.run.keeper import Drawn, Keeper
+from jmcmc.run.keeper import Drawn, Keeper, Warm
 from jmcmc.run.measure import absorb, side_by_side
 from jmcmc.run.plan import UNROLL, Plan
 from jmcmc.run.progress import Interruption, Report
+from jmcmc.run.setup import Setup
 from jmcmc.run.tally import Tally
 
 _SMALL_COST = 5000
 
 
+class Monitor(NamedTuple):
+    """What hears of each piece, and what may stop the run after it."""
+
+    report: Report
+    interruption: Interruption
+    watch: blackbox.Watch
+
+
 def draw(
-    kernel: Kernel,
+    setup: Setup,
+    warm: Warm,
     keep: Staged | None,
-    key: jax.Array,
-    states: State,
     plan: Plan,
-    engine: str,
     devices: Devices,
     keeper: Keeper,
-    report: Report,
-    interruption: Interruption,
-    has_failed: Callable[[Any], bool],
+    monitor: Monitor,
 ) -> Drawn:
     """Give `keeper` the draws that it lacks, or fewer after Ctrl-C or a black box's failure."""
-    running = None
+    kernel, states, running = warm.kernel, warm.states, None
     if not plan.store:
         quantities = sum(leaf.size for leaf in jax.tree.leaves(plan.shape))
-        running = sums.start(len(states.count), quantities, float_dtype(plan.shape), plan.draws)
+        running = sums.start(setup.chains, quantities, float_dtype(plan.shape), plan.draws)
     drawn = keeper.resume_drawing(Drawn(states, Tally.blank(kernel, states), running, None))
     traced = is_traced(states)
     capacity = plan.draws if traced and plan.store else plan.capacity
-    shared = devices.share((kernel, keep, key, None if plan.thin == 1 else np.uint32(plan.thin)))
+    thin = None if plan.thin == 1 else np.uint32(plan.thin)
+    shared = devices.share((kernel, keep, setup.start.key, thin))
 
     def advance(drawn: Drawn, count: Any) -> tuple[Drawn, Any]:
         carry = devices.split((drawn.states, drawn.tally))
         carry, records, used = devices.fetch(
-            _piece(*shared, *carry, count, capacity, plan.store, engine, devices.mesh)
+            _piece(*shared, *carry, count, capacity, plan.store, setup.engine, devices.mesh)
         )
         drawn = Drawn(carry[0], carry[1], drawn.running, used)
-        if not plan.store and not has_failed(carry):
+        if not plan.store and not monitor.watch.has_failed(carry):
             drawn = drawn._replace(running=absorb(drawn.running, records, count))
         return drawn, records if plan.store else None
 
@@ -68,13 +73,13 @@ def draw(
             horizon = _horizon(keeper.count + count, plan.draws)
             drawn = drawn._replace(running=sums.resize(drawn.running, horizon))
         drawn, records = advance(drawn, np.int32(count))
-        failed = has_failed(drawn)
+        failed = monitor.watch.has_failed(drawn)
         keeper.add_piece(drawn, records, count, not failed)
-        report(count * plan.thin, drawn.tally)
+        monitor.report(count * plan.thin, drawn.tally)
         if keeper.count < plan.draws:
             # Waiting keeps one piece in memory.
             jax.block_until_ready(drawn)
-            if failed or devices.gather(interruption.pressed).any():
+            if failed or devices.gather(monitor.interruption.pressed).any():
                 break
     return drawn
 

@@ -17,7 +17,7 @@ from jmcmc.core.target import float_dtype
 from jmcmc.engines import Engine
 from jmcmc.run import coding, devices, health, judge, measure
 from jmcmc.run.checkpoint.saver import saving
-from jmcmc.run.draw import draw
+from jmcmc.run.draw import Monitor, draw
 from jmcmc.run.keeper import Keeper
 from jmcmc.run.plan import make_plan
 from jmcmc.run.progress import Interrupted, Interruption, bar
@@ -103,10 +103,7 @@ def _run(
         warm, placing = warm_up(setup, plan.stepwise, where, keeper, watch.checking(report))
         if not traced:
             held.enter_context(interruption)
-        drawn = draw(
-            *(warm.kernel, keep, start.key, warm.states, plan, setup.engine),
-            *(where, keeper, report, interruption, watch.has_failed),
-        )
+        drawn = draw(setup, warm, keep, plan, where, keeper, Monitor(report, interruption, watch))
         ending = judge.Ending(warm, drawn, keeper.records(), keeper.count)
         if watch.has_failed(drawn):
             watch.raise_failure(judge.before_failure(ending, plan))
