@@ -82,8 +82,9 @@ def learn(
         new, white = Diagonal(scale), x
     usable = (spread > 0).any() & jnp.isfinite(white).all() & jnp.isfinite(new.sd()).all()
     widest = _widest(spread / new.sd(), (x * g).sum(0), count)
-    found = select(usable, (new, white, widest), (metric, jnp.zeros_like(x), jnp.ones_like(count)))
-    return Estimate(*found[:2], slopes, found[2], usable)
+    unchanged = metric, jnp.zeros_like(x), jnp.ones_like(count)
+    new, white, widest = select(usable, (new, white, widest), unchanged)
+    return Estimate(new, white, slopes, widest, usable)
 
 
 def measure(

@@ -20,7 +20,7 @@ from jmcmc.core.pytree import on_host
 
 Array = Any  # NumPy's or JAX's
 Formula = Callable[["Backend", Array], Any]
-_BLOCKS_WORTH_THREADS = 4
+_BLOCKS_WORTH_THREADS = 6
 
 
 class Host:

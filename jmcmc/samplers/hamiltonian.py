@@ -221,8 +221,8 @@ class Hamiltonian(Unconstrained):
         multiple, tuner = notes.tuner.pool(window, teachers)
         step_size = self.step_size * multiple
         learn = fisher.learn if "metric" in self.tuning else fisher.measure
-        seen = take((history.coordinates, history.gradient), teachers)
-        estimate = learn(self.metric, step_size, *seen, window)
+        draws, gradients = take((history.coordinates, history.gradient), teachers)
+        estimate = learn(self.metric, step_size, draws, gradients, window)
         # The last window fits the step size to the metric as it is, unless it is the only one.
         first, last = window.start == 0, window.end >= 1
         new = self.replace(metric=select(last & ~first, self.metric, estimate.metric))

@@ -204,7 +204,7 @@ class HMC(Hamiltonian):
 
 def _refined(
     follow: Callable[..., Path], start: Phase, steps: Any, size: Any, thorough: Any
-) -> tuple[Path, Path, jax.Array]:
+) -> tuple[Path, Path, Any]:
     """Follow a trajectory with the longest of a few step sizes that keeps its energy.
 
     So a chain does not stick where curvature is high. This is delayed rejection (Modi, Barnett and
