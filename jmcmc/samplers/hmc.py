@@ -71,11 +71,12 @@ class Search(NamedTuple):
 class HMC(Hamiltonian):
     """Follow the gradient with momentum, for a length that is jittered alike in all chains.
 
-    Settings left out are tuned, and settings given are kept.
+    Settings left out are tuned, and settings given are kept. On a small target that is far from
+    Gaussian, warm-up may make a step two or three trajectories.
 
     Args:
         step_size: of the leapfrog integrator.
-        steps: leapfrog steps in each trajectory. Given, there is no jitter and no retry.
+        steps: leapfrog steps in each trajectory. Given, there is no jitter, retry or repeat.
         metric: the covariance to move with, as variances or a matrix, or the form to learn:
             `"diagonal"`, `"dense"` or `"low_rank"`. With a `step_size` it defaults to the identity.
         acceptance: what the step size is tuned for. Warm-up raises it where curvature varies.
@@ -85,6 +86,7 @@ class HMC(Hamiltonian):
     length: Any = None
     # Trajectories in each step, on a target so cheap that there may be several.
     repeats: Any = None
+    # In warm-up, the operations in one leapfrog step.
     leap_cost: int = static(0, repr=False)
     tolerated_roughness: ClassVar[float] = 0.008
 
@@ -110,7 +112,7 @@ class HMC(Hamiltonian):
         return steps.astype(np.int32), jnp.minimum(length / steps, self.step_size)
 
     def step(self, key: jax.Array, target: Target, state: State) -> State:
-        if self.repeats is None:
+        if self.repeats is None or self.steps is not None:
             return super().step(key, target, state)
 
         def again(number: jax.Array, before: State) -> State:
@@ -200,6 +202,9 @@ class HMC(Hamiltonian):
             return new
         work = self.leap_cost * len(notes.gradient) * jnp.ceil(new.length / self.step_size)
         return new.replace(repeats=trajectory.repeats(length, work, self.goal > self.default_goal))
+
+    def end_tuning(self) -> Self:
+        return super().end_tuning().replace(leap_cost=0)
 
 
 def _refined(
