@@ -33,6 +33,7 @@ def main(address, rank, folder):
         model.sample(chains=7, logdensity=model.density(model.SHAPES + rank))
 
     # Ctrl-C in one process stops both, after the same piece.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     add_piece = keeper.Keeper.add_piece
     if rank == 1:
         keeper.Keeper.add_piece = lambda *parts: (

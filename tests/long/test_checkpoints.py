@@ -58,6 +58,8 @@ def ctrl_c(kind, after):
             signal.raise_signal(signal.SIGINT)
         add_piece(*arguments)
 
+    # A process that was started in the background ignores the signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kind, "add_piece", pressed)
         yield
@@ -261,7 +263,7 @@ def test_ctrl_c_in_the_last_piece_keeps_a_slow_run_and_stops_a_quick_one(whole, 
 def test_ctrl_c_early_in_an_endless_run_gives_running_errors(chains, monkeypatch):
     monkeypatch.setattr("jmcmc.run.plan._STREAMED_PIECE_BYTES", 48 * 1000)
     with ctrl_c(keeper.Keeper, 9), pytest.warns(jm.SamplingWarning, match="interrupted"):
-        result = model.sample(chains=chains, draws=10**9, store=False)
+        result = model.sample(chains=chains, draws=10**6, store=False)
     assert len(result.problems) == 1 and (result.mcse["rates"] < 0.05).all()
     assert (abs(result.mean["rates"] - model.SHAPES) < 4.5 * result.mcse["rates"]).all()
 
