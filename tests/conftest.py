@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import jax
 import pytest
@@ -8,11 +9,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    """Tracing makes many objects, and each full collection would walk every imported library."""
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 100)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def forget_compiled_programs():
     """Thousands of live programs would use up the process's memory mappings."""
     yield
     jax.clear_caches()
+    gc.collect()
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ def test_the_test_of_uniformity_has_its_stated_size():
     assert abs(rejected - 40) < 4.5 * (200 * 0.2 * 0.8) ** 0.5
 
 
+@pytest.mark.slow
 def test_ranks_are_uniform_unless_a_bug_is_planted():
     model = simulation.change_point()
     sound = simulation.ranks(model, 150, 0)

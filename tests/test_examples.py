@@ -61,6 +61,7 @@ def test_the_gaussian_mixture_has_its_mean():
     assert_mean(gaussian_mixture.main().draws, np.asarray(expected), 0.2)
 
 
+@pytest.mark.slow
 def test_the_cipher_is_broken_though_a_short_run_doubts_it():
     with pytest.warns(jm.SamplingWarning, match="round trips"):
         _, text = cipher.main(draws=300, engine="scan")
@@ -68,6 +69,7 @@ def test_the_cipher_is_broken_though_a_short_run_doubts_it():
     assert (cipher.letters(text) == cipher.letters(cipher.MESSAGE)).mean() > 0.98
 
 
+@pytest.mark.slow
 def test_denoising_agrees_with_the_sampler_for_potts_models():
     field = -((denoising.noisy[..., None] - np.arange(3)) ** 2) / (2 * denoising.NOISE**2)
     grid = jm.spins.lattice((64, 64), periodic=False)

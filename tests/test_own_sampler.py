@@ -11,7 +11,7 @@ from tests.contract_cases import SMOOTH
 BY_BLOCK = jm.Gibbs({"a": Barker(), "b": jm.Gibbs(Barker())})
 
 
-@pytest.mark.parametrize("engine", ["scan", "fused"])
+@pytest.mark.parametrize("engine", [pytest.param("scan", marks=pytest.mark.slow), "fused"])
 @pytest.mark.parametrize(
     "sampler",
     [

@@ -32,6 +32,7 @@ def test_the_default_sampler_from_a_plain_start(name):
     assert assert_right(name, seeds=5).engine == "fused"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["eight_schools", "kidiq", "garch"])
 def test_untuned_metropolis(name):
     assert_right(name, 2, jm.Metropolis(), thin=200)

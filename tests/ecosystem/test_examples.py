@@ -47,6 +47,7 @@ def test_the_schools_match_quadrature():
     assert_mean(result.draws["theta"][..., 0], moments(first, log_weights)[0], 0.7)
 
 
+@pytest.mark.slow
 def test_growth_matches_quadrature_of_the_exact_solution(tmp_path):
     run = run_apart("diffrax_growth", tmp_path, "times", "log_counts", "NOISE")
     rate, capacity = np.meshgrid(np.linspace(0.6, 1.1, 200), np.linspace(25, 60, 200))
@@ -58,6 +59,7 @@ def test_growth_matches_quadrature_of_the_exact_solution(tmp_path):
     assert_moments(run["capacity"], *moments(capacity, log_weights))
 
 
+@pytest.mark.slow
 def test_the_network_fits_its_data_and_is_unsure_beyond_them():
     result = equinox_network.main()
     mean, sd = result.mean["prediction"], result.sd["prediction"]

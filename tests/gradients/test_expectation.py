@@ -110,6 +110,7 @@ def test_a_training_step_is_traced_once_and_follows_its_support():
         jm.relative_log_normalizer(KEY, lambda p: -p["x"], chains)
 
 
+@pytest.mark.slow
 def test_transport_cuts_the_variance_of_a_skewed_posterior():
     random = np.random.default_rng(0)
     signed = (random.normal(size=(40, 3)) + np.array([1, 0.5, 0])).astype(np.float32)

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import numpy as np
+import pytest
 from scipy import optimize, special, stats
 
 import jmcmc as jm
@@ -17,6 +18,7 @@ from examples import (
 )
 
 
+@pytest.mark.slow
 def test_energy_model():
     fits = energy_model.main()
     assert fits["truth"] - fits["network"] < 0.1 * (fits["truth"] - fits["best Gaussian"])
@@ -29,6 +31,7 @@ def test_ising_couplings():
     np.testing.assert_array_less(abs(ising_couplings.main() - ising_couplings.truth), 4 * errors)
 
 
+@pytest.mark.slow
 def test_empirical_bayes():
     effects = np.linspace(-6, 6, 2001)[:, None]
     likelihood = stats.poisson.logpmf(
@@ -43,6 +46,7 @@ def test_empirical_bayes():
     assert abs(empirical_bayes.main() / best - 1) < 4 * 0.12 / np.sqrt(512)
 
 
+@pytest.mark.slow
 def test_reactor_sensitivity():
     slopes = reactor_sensitivity.main()
     assert slopes.ok

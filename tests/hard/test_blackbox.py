@@ -116,6 +116,7 @@ def test_fitted_leaps_leave_a_skewed_target_invariant():
     jm.testing.check_invariance(KEY, kernel, exact)
 
 
+@pytest.mark.slow
 def test_reactor_from_the_prior():
     result, calls = scipy_reactor.main()
     assert result.ok and min(result.ess.values()) > 0.1 * calls

@@ -16,11 +16,13 @@ def assert_within_error(estimate, expected, largest_error):
     assert abs(estimate.value - expected) < 4 * estimate.stderr < 4 * largest_error
 
 
+@pytest.mark.slow
 def test_conjugate_regressions():
     for degree, estimate in model_evidence.main().items():
         assert_within_error(estimate, model_evidence.exact(degree), 0.15)
 
 
+@pytest.mark.slow
 def test_narrow_and_wide_modes():
     wide = (lambda key: 6 * jax.random.normal(key, (5,)), lambda x: norm.logpdf(x, 0, 6).sum())
     estimate = jm.log_normalizer(
@@ -34,6 +36,7 @@ def test_narrow_and_wide_modes():
     assert_within_error(estimate, 7, 0.1)
 
 
+@pytest.mark.slow
 def test_ising_model_to_second_order():
     coins = (
         lambda key: 2 * jax.random.bernoulli(key, shape=(4, 4)) - 1,
@@ -72,6 +75,7 @@ def gamma_evidence(key, init=0.5, reach=40.0, claimed=40.0, offset=0.0):
     )
 
 
+@pytest.mark.slow
 def test_error_bars_cover_at_their_stated_rate():
     truth, runs = special.gammaln(4), 80
     estimates = [gamma_evidence(jax.random.key(seed)) for seed in range(runs)]

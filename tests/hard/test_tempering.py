@@ -48,6 +48,7 @@ def test_too_few_round_trips_is_not_ok():
     assert not result.ok
 
 
+@pytest.mark.slow
 def test_narrow_and_wide_modes_get_their_weights():
     result = several_modes.main()
     assert result.ok

@@ -50,7 +50,6 @@ def test_on_virtual_devices():
     assert "passed" in output and "skipped" not in output
 
 
-@pytest.mark.quick
 def test_two_processes_give_the_posterior_of_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

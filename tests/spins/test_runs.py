@@ -147,6 +147,7 @@ def test_large_models_get_a_whole_gpu(monkeypatch):
     assert engine(64, jm.Cycle(jm.Chromatic(), jm.SwendsenWang())) == "scan"
 
 
+@pytest.mark.slow
 def test_the_example_follows_onsager_and_yang():
     betas, results = example.main(side=32, betas=(0.3, 0.5))
     assert results.ok.all() and len(betas) == 2
