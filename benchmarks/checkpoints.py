@@ -10,7 +10,6 @@ import errno
 import io
 import itertools
 import os
-import resource
 import shutil
 import signal
 import subprocess
@@ -124,7 +123,7 @@ def full_disk(disk: Path) -> int:
 def cost(scratch: Path) -> None:
     """Warm calls of a few seconds, with and without a checkpoint and a bar, taken in turn."""
     jobs = {
-        "hierarchical, 502 parameters": ("hierarchical", {"draws": 4000}),
+        "hierarchical regression": ("hierarchical", {"draws": 4000}),
         "logistic, 50,000 rows": ("logistic", {"draws": 300}),
         "Student regression, 1,024 chains, thin=10": (
             "student_regression",
@@ -152,7 +151,8 @@ def cost(scratch: Path) -> None:
 
 def peak(path: str, draws: str) -> None:
     gammas(100, draws=int(draws), checkpoint=path)
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+    # Linux's `ru_maxrss` would start from the parent's.
+    print(int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) // 1024)
 
 
 def memory(scratch: Path) -> None:
