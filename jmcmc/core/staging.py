@@ -119,7 +119,8 @@ def digest(array: Any) -> Hashable:
     """Something that is equal only for equal arrays."""
     if isinstance(array, jax.core.Tracer):
         return object()
-    return hashlib.sha256(np.asarray(to_bits(array)).tobytes()).digest()
+    flat = np.asarray(to_bits(array), order="C").reshape(-1)
+    return hashlib.sha256(flat.view(np.uint8).data).hexdigest()
 
 
 def _on_device(array: Any) -> Any:

@@ -11,7 +11,7 @@ from jax.extend import core
 
 from jmcmc.core.keys import to_bits
 from jmcmc.core.pytree import PyTree
-from jmcmc.core.staging import Program, Staged
+from jmcmc.core.staging import Program, Staged, digest
 from jmcmc.run.setup import Setup
 
 
@@ -48,11 +48,8 @@ def _form(tree: PyTree) -> Any:
 
 
 def _values(tree: PyTree) -> list[Any]:
-    arrays = (np.asarray(to_bits(leaf), order="C") for leaf in jax.tree.leaves(tree))
-    return [
-        (x.shape, x.dtype.name, hashlib.sha256(x.reshape(-1).view(np.uint8).data).hexdigest())
-        for x in arrays
-    ]
+    arrays = (np.asarray(to_bits(leaf)) for leaf in jax.tree.leaves(tree))
+    return [(x.shape, x.dtype.name, digest(x)) for x in arrays]
 
 
 def _text(node: Any) -> Any:
