@@ -15,7 +15,7 @@ from jmcmc.core.seal import frozen, sealed
 from jmcmc.core.staging import Staged, is_deferred, stage
 from jmcmc.core.target import float_dtype
 from jmcmc.engines import Engine
-from jmcmc.run import coding, devices, health, judge, measure
+from jmcmc.run import coding, devices, health, judge, measure, selfcheck
 from jmcmc.run.checkpoint.saver import saving
 from jmcmc.run.draw import Monitor, draw
 from jmcmc.run.keeper import Keeper
@@ -109,6 +109,7 @@ def _run(
             watch.raise_failure(judge.before_failure(ending, plan))
         if rehearsal:
             rehearsal.result()
+        ending = selfcheck.checked(ending, setup, placing)
         result = decode(judge.result(ending, setup, plan, keep, placing))
         keeper.finish(result)
     return result

@@ -8,7 +8,7 @@ import numpy as np
 
 from jmcmc import diagnostics
 from jmcmc.core.kernel import Kernel
-from jmcmc.core.pytree import PyTree, is_float, is_traced, namespace
+from jmcmc.core.pytree import PyTree, is_float, is_traced
 from jmcmc.core.staging import Staged
 from jmcmc.core.state import Fault
 from jmcmc.run import health, measure, probes
@@ -16,7 +16,6 @@ from jmcmc.run.keeper import Drawn, Warm, first
 from jmcmc.run.plan import Plan
 from jmcmc.run.result import Layout, Result
 from jmcmc.run.setup import Setup
-from jmcmc.run.warmup import place
 
 
 class Ending(NamedTuple):
@@ -35,9 +34,6 @@ def result(
     warm, drawn, records, count = ending
     states, running = drawn.states, drawn.running
     faults = warm.faults | setup.start.faults
-    if drawn.engine == "fused" and states.logdensity is not None:
-        again, _ = place(placing, states.position, setup.start.steps_taken, states.memory)
-        faults = _with_mistranslation(faults, states.logdensity, again.states.logdensity)
     anchor = None
     if setup.chains >= diagnostics.MANY_CHAINS:
         anchor = jax.tree.leaves(warm.anchor if keep is None else _keep_all(keep, warm.anchor))
@@ -100,16 +96,6 @@ def _result(ending: Ending, plan: Plan, statistics: Any, checks: Any) -> Result:
 @jax.jit
 def _keep_all(keep: Staged, positions: PyTree) -> PyTree:
     return jax.vmap(keep)(positions)
-
-
-def _with_mistranslation(faults: Any, fused: Any, plain: Any) -> Any:
-    """Rounding can upset an ill-conditioned density at a point or two, but not at many."""
-    xp = namespace((faults, fused, plain))
-    faults, fused, plain = map(xp.asarray, (faults, fused, plain))
-    with np.errstate(invalid="ignore"):
-        agree = abs(fused - plain) <= 0.02 + 1e3 * np.finfo(plain.dtype).eps * abs(plain)
-    wrong = ~agree & (xp.isfinite(fused) | xp.isfinite(plain))
-    return faults | (wrong & (wrong.mean() > 0.1)) * np.uint16(Fault.MISTRANSLATED)
 
 
 def _continuous(kernel: Kernel, example: PyTree, shape: PyTree, keep: Any) -> np.ndarray:
