@@ -13,6 +13,7 @@ from jax.scipy.linalg import solve_triangular
 from scipy import special
 
 import jmcmc as jm
+from jmcmc.core.scans import stable_scan
 from jmcmc.samplers import locality
 from jmcmc.samplers.locality import Locality
 from tests.checks import assert_mean, assert_moments, doubtful, key
@@ -98,6 +99,7 @@ ENTANGLED = {
 }
 
 
+@stable_scan()
 def assert_conditionals(logdensity):
     """In each round, changing all chosen entries must show what changing each alone would do."""
 

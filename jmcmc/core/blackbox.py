@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jmcmc.core import jaxprs
 from jmcmc.core import workers as pools
 from jmcmc.core.errors import SamplingError
 from jmcmc.core.pytree import PyTree, as_arrays, describe, is_float, take
@@ -204,14 +205,8 @@ def watching(boxes: set[BlackBox]) -> Iterator[Watch]:
 
 @functools.lru_cache(maxsize=256)
 def _called_by(program: Program) -> frozenset[BlackBox]:
-    def search(jaxpr: Any) -> Iterator[BlackBox]:
-        for equation in jaxpr.eqns:
-            if equation.primitive is _callback:
-                yield equation.params["box"]
-            for inner in core.jaxprs_in_params(equation.params):
-                yield from search(getattr(inner, "jaxpr", inner))
-
-    return frozenset(search(program.closed.jaxpr))
+    equations = jaxprs.equations(program.closed.jaxpr)
+    return frozenset(e.params["box"] for e in equations if e.primitive is _callback)
 
 
 def _call_now(*leaves: Any, box: BlackBox, layout: _Layout, dtype: Any, cost: int) -> jax.Array:
@@ -228,10 +223,11 @@ def _abstract(*leaves: Any, box: BlackBox, layout: _Layout, dtype: Any, cost: in
     return leaves[0].update(shape=layout.batch_shape(leaves), dtype=dtype, weak_type=False)
 
 
-def _batch(leaves: Any, axes: Any, **options: Any) -> tuple[jax.Array, int]:
-    pairs = list(zip(leaves, axes, strict=True))
-    size = next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)
-    return _callback.bind(*(batching.bdim_at_front(*pair, size) for pair in pairs), **options), 0
+def _batch(axis: Any, leaves: Any, axes: Any, **options: Any) -> tuple[jax.Array, int | None]:
+    if all(place is None for place in axes):
+        return _callback.bind(*leaves, **options), None
+    batched = [batching.bdim_at_front(*pair, axis.size) for pair in zip(leaves, axes, strict=True)]
+    return _callback.bind(*batched, **options), 0
 
 
 def _refuse_gradient(*arguments: Any, **options: Any) -> Any:
@@ -246,5 +242,5 @@ _callback = core.Primitive("jmcmc_blackbox_callback")
 _callback.def_impl(_call_now)
 _callback.def_abstract_eval(_abstract)
 mlir.register_lowering(_callback, mlir.lower_fun(_call_back, False), cacheable=False)
-batching.primitive_batchers[_callback] = _batch
+batching.fancy_primitive_batchers[_callback] = _batch
 ad.primitive_jvps[_callback] = _refuse_gradient

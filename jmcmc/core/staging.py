@@ -5,29 +5,24 @@ holds become arguments. Programs compare by structure, which makes `jax.jit`'s c
 """
 
 import functools
-import hashlib
 import math
-import os
-import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
+from jax.extend import core, source_info_util
 
-from jmcmc.core.keys import to_bits
+from jmcmc.core import jaxprs
+from jmcmc.core.fingerprint import digest as digest
+from jmcmc.core.fingerprint import fingerprint, with_constants
 from jmcmc.core.pytree import Frozen, PyTree, is_float, is_traced, static
+from jmcmc.core.scans import stable_scan
 
-_JAX_SOURCE = os.path.dirname(jax.__file__)
-_CUSTOM_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
 # What a loop of unknown length, or a call out to Python, is taken to cost.
 _UNKNOWN_TRIPS = 30
 _CALLBACK_COST = 10**6
-_inner_jaxprs: weakref.WeakKeyDictionary[Any, tuple["Program", "_Reader"]] = (
-    weakref.WeakKeyDictionary()
-)
 
 
 @dataclass(frozen=True)
@@ -76,6 +71,7 @@ class Staged(Frozen):
         return "<function>"
 
 
+@stable_scan()
 def stage(function: Callable[..., Any], *examples: PyTree) -> Staged:
     """`function`, for arguments shaped like `examples`."""
     leaves, inputs = jax.tree.flatten(examples)
@@ -89,13 +85,11 @@ def stage(function: Callable[..., Any], *examples: PyTree) -> Staged:
 
     with jax.default_matmul_precision(jax.default_matmul_precision.value or full_precision()):
         closed = jax.make_jaxpr(fresh)(*shapes)
-    reader = _Reader()
-    structure = reader.jaxpr(closed.jaxpr)
-    if reader.has_inner_data:
+    values = fingerprint(closed.jaxpr)
+    if values.has_inner_data:
         closed = jax.make_jaxpr(functools.partial(_inline, closed))(*shapes)
-        structure = reader.jaxpr(closed.jaxpr)
-    if reader.has_custom_rules:
-        structure = (structure, _derivative_structure(closed, shapes))
+        values = fingerprint(closed.jaxpr)
+    structure = values, _derivative_structure(closed, shapes) if values.has_custom_rules else None
     program = _intern(Program(hash(structure), structure, inputs, outputs[0]))
     if program.closed is None:
         object.__setattr__(program, "closed", _open(closed, shapes))
@@ -113,14 +107,6 @@ def full_precision() -> str | None:
     A CPU's default is exact, and asking for more only puts XLA on a slower path.
     """
     return None if jax.default_backend() == "cpu" else "highest"
-
-
-def digest(array: Any) -> Hashable:
-    """Something that is equal only for equal arrays."""
-    if isinstance(array, jax.core.Tracer):
-        return object()
-    flat = np.asarray(to_bits(array), order="C").reshape(-1)
-    return hashlib.sha256(flat.view(np.uint8).data).hexdigest()
 
 
 def _on_device(array: Any) -> Any:
@@ -158,90 +144,50 @@ def _inline(closed: Any, *arguments: Any) -> list[Any]:
             results = _inline(equation.params["jaxpr"], *operands)
         else:
             primitive = equation.primitive
-            results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+            with source_info_util.user_context(equation.source_info.traceback):
+                results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
             results = results if primitive.multiple_results else [results]
         values.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 
 
 def _derivative_structure(closed: Any, shapes: list[Any]) -> Hashable:
-    """A user's derivative rules are Python until they are used, so use them."""
+    """A user's derivative rules are Python until they are used, so use them.
 
-    def pull_back(*leaves: Any) -> Any:
-        results, backward = jax.vjp(lambda *leaves: floats(evaluate(*leaves)), *leaves)
-        return backward(results)
-
-    def floats(results: list[Any]) -> list[Any]:
-        return [result for result in results if is_float(result)]
-
+    The fullest derivative that exists shows every rule that a lesser one would run.
+    """
     opened = _open(closed, shapes)
-    evaluate = core.jaxpr_as_fun(opened)
     inputs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in opened.in_avals]
-    try:
-        return _Reader().parameter(jax.make_jaxpr(pull_back)(*inputs))
-    except (TypeError, ValueError, NotImplementedError):
-        return None  # It has no derivative, so none can go stale.
+    reals = [n for n, leaf in enumerate(inputs) if is_float(leaf)]
+    arguments = [n for n in reals if n >= len(closed.consts)]
+    traced = [n for n in reals if n in arguments or is_traced(closed.consts[n])]
+    for varied in dict.fromkeys(map(tuple, (reals, traced, arguments))):
+        for reverse in (True, False):
+            derivative = functools.partial(_derivative, opened, varied, reverse)
+            try:
+                return varied, reverse, with_constants(jax.make_jaxpr(derivative)(*inputs))
+            except Exception:
+                continue  # JAX, its libraries and users' rules each refuse in their own way.
+    return None
 
 
-class _Reader:
-    """Turns a jaxpr into nested tuples that hold everything its behaviour depends on."""
+def _derivative(opened: Any, varied: tuple[int, ...], reverse: bool, *inputs: Any) -> Any:
+    def evaluate(*changed: Any) -> list[Any]:
+        leaves = dict(enumerate(inputs)) | dict(zip(varied, changed, strict=True))
+        return list(filter(is_float, core.jaxpr_as_fun(opened)(*leaves.values())))
 
-    has_inner_data = False
-    has_custom_rules = False
-
-    def jaxpr(self, jaxpr: Any) -> Hashable:
-        inputs = [*jaxpr.constvars, *jaxpr.invars]
-        numbers: dict[Any, Hashable] = {var: number for number, var in enumerate(inputs)}
-
-        def name(atom: Any) -> Hashable:
-            if isinstance(atom, core.Literal):
-                return atom.aval, np.asarray(atom.val).tobytes()
-            return numbers[atom]
-
-        lines: list[Hashable] = [tuple([var.aval for var in inputs])]
-        for equation in jaxpr.eqns:
-            lines.append((equation.primitive, *map(name, equation.invars), *self.options(equation)))
-            numbers.update((var, (len(lines), n)) for n, var in enumerate(equation.outvars))
-        return (*lines, *map(name, jaxpr.outvars))
-
-    def inner(self, jaxpr: Any) -> Hashable:
-        """JAX keeps the jaxprs of jitted functions, and they never change, so each is read once."""
-        known = _inner_jaxprs.get(jaxpr)
-        if known is None:
-            reader = _Reader()
-            structure = reader.jaxpr(jaxpr)
-            known = Program(hash(structure), structure, None, None), reader
-            if not reader.has_inner_data:
-                _inner_jaxprs[jaxpr] = known
-        self.has_inner_data |= known[1].has_inner_data
-        self.has_custom_rules |= known[1].has_custom_rules
-        return known[0]
-
-    def options(self, equation: Any) -> Iterator[Hashable]:
-        for option, value in equation.params.items():
-            if option not in _CUSTOM_RULES:
-                yield option, self.parameter(value)
-            elif option != "out_trees":
-                source = value.debug_info.func_src_info
-                self.has_custom_rules |= _JAX_SOURCE not in source
-                yield option, source
-
-    def parameter(self, value: Any) -> Hashable:
-        if isinstance(value, core.ClosedJaxpr):
-            self.has_inner_data |= bool(value.consts)
-            return self.inner(value.jaxpr), *map(digest, value.consts)
-        if isinstance(value, core.Jaxpr):
-            return self.inner(value)
-        if isinstance(value, tuple | list):
-            return tuple([self.parameter(item) for item in value])
-        return value
+    point = [inputs[n] for n in varied]
+    if not reverse:
+        return jax.jvp(evaluate, point, point)
+    results, backward = jax.vjp(evaluate, *point)
+    return results, backward(results)
 
 
 def _cost(jaxpr: Any) -> int:
     total = 0
     for equation in jaxpr.eqns:
         name, options = equation.primitive.name, equation.params
-        inner = sum(_cost(getattr(sub, "jaxpr", sub)) for sub in core.jaxprs_in_params(options))
+        inner = sum(_cost(sub.jaxpr) for sub in _costed(equation))
         size = max([math.prod(getattr(var.aval, "shape", ())) for var in equation.outvars] or [0])
         if name == "dot_general":
             (contracted, _), _ = options["dimension_numbers"]
@@ -250,3 +196,8 @@ def _cost(jaxpr: Any) -> int:
         callback = options.get("cost", _CALLBACK_COST) if "callback" in name else 0
         total += callback or trips * inner or size
     return total
+
+
+def _costed(equation: Any) -> list[Any]:
+    """The programs within an equation. JAX's array functions count as one operation each."""
+    return [] if jaxprs.is_array_function(equation) else jaxprs.inner_jaxprs(equation)

@@ -8,14 +8,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-# Operations that only call a function, and the parameter that holds it.
-_CALLS = {
-    "jit": "jaxpr",
-    "checkpoint": "jaxpr",
-    "remat2": "jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
+from jmcmc.core import jaxprs
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,9 +75,9 @@ class Trace:
         return arrays
 
     def _read(self, closed: Any, arguments: Iterable[Value]) -> tuple[Value, ...]:
-        jaxpr = getattr(closed, "jaxpr", closed)
+        jaxpr = closed.jaxpr
         values = dict(zip(jaxpr.invars, arguments, strict=True))
-        for var, array in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+        for var, array in zip(jaxpr.constvars, closed.consts, strict=True):
             values[var] = self._constant(var.aval, array, id(array))
 
         def value_of(atom: Any) -> Value:
@@ -104,8 +97,8 @@ class Trace:
 
     def _add(self, equation: Any, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
         primitive, params = equation.primitive, equation.params
-        if primitive.name in _CALLS:
-            return self._read(params[_CALLS[primitive.name]], inputs)
+        if not jaxprs.is_array_function(equation) and (called := jaxprs.callee(equation)):
+            return self._read(called, inputs)
         if None in (platforms := params.get("branches_platforms") or ()):
             # Ways to compute one thing on different hardware, as in `jnp.diagonal`.
             return self._read(params["branches"][platforms.index(None)], inputs[1:])

@@ -1,0 +1,78 @@
+"""Look inside an equation of a jaxpr, in whichever form JAX has given it."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jmcmc.core.scans import stable_scan
+
+# Primitives that only hand their operands to a jaxpr, and the parameter that holds it.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+
+def high_level(equation: core.JaxprEqn) -> Any:
+    """The object behind an equation of one of JAX's high-level primitives, or else `None`.
+
+    `searchsorted` and `custom_root` are such, and so are `checkpoint` and custom derivatives
+    under JAX's coming defaults. They keep their programs where `jaxprs_in_params` does not look.
+    """
+    return equation.params["_prim"] if equation.primitive.name == "call_hi_primitive" else None
+
+
+def is_array_function(equation: core.JaxprEqn) -> bool:
+    """Whether it is a high-level primitive of `jax.numpy`, which holds none of the user's code."""
+    return type(high_level(equation)).__module__.startswith("jax._src.numpy")
+
+
+def callee(equation: core.JaxprEqn) -> core.ClosedJaxpr | None:
+    """The program from this equation's operands to its results, if it only calls one.
+
+    It gives the values. A custom derivative of the equation is not in it.
+    """
+    if high_level(equation) is not None:
+        return _expansion(equation)
+    option = _CALLS.get(equation.primitive.name)
+    return None if option is None else _closed(equation.params[option])
+
+
+def inner_jaxprs(equation: core.JaxprEqn) -> list[core.ClosedJaxpr]:
+    """Every program that evaluating this equation may run: calls, branches and loop bodies."""
+    if high_level(equation) is not None:
+        return [_expansion(equation)]
+    return list(_among(equation.params.values()))
+
+
+def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """The equations of a jaxpr and of every program within it."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in inner_jaxprs(equation):
+            yield from equations(inner.jaxpr)
+
+
+def _among(values: Any) -> Iterator[core.ClosedJaxpr]:
+    for value in values:
+        if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
+            yield _closed(value)
+        elif isinstance(value, tuple | list):
+            yield from _among(value)
+
+
+def _closed(jaxpr: Any) -> core.ClosedJaxpr:
+    return jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, ())
+
+
+@stable_scan()
+def _expansion(equation: Any) -> core.ClosedJaxpr:
+    expand = functools.partial(equation.primitive.to_lojax, **equation.params)
+    return jax.make_jaxpr(expand)(*(atom.aval for atom in equation.invars))
