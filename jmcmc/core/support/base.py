@@ -51,6 +51,14 @@ class Support(Frozen):
         """Whether `x` is so near the boundary that floats cannot hold what lies beyond it."""
         return jnp.zeros((), bool)
 
+    def resolution(self, x: Any) -> Any:
+        """About how far apart the values near `x` lie that float coordinates can stand for."""
+        return jnp.finfo(x.dtype).eps * abs(x)
+
+    def widened(self, leaf: Any) -> Any:
+        """`leaf`, in a wider dtype if its own would cut the set short."""
+        return leaf
+
     def movable(self, shape: Shape) -> np.ndarray:
         """Which entries can take more than one value."""
         return np.ones(shape, bool)

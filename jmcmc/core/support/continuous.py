@@ -7,8 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import is_traced
+from jmcmc.core.pytree import is_traced, namespace
 from jmcmc.core.support.base import Shape, Support, as_bound
+
+# Within this of a shifted coordinate's origin, a value is nearer to 0 than to either bound.
+_CENTRAL = 0.4
 
 
 class Real(Support):
@@ -50,6 +53,57 @@ class Bounded(Support):
         bounds = [bound for bound in self._bounds(x) if bound is not None]
         return jnp.stack([_touches(x, bound) for bound in bounds]).any()
 
+    def resolution(self, x: Any) -> Any:
+        xp = namespace((self, x))
+        gaps = [abs(x - xp.asarray(b)) for b in (self.low, self.high) if b is not None]
+        slope = 1 / sum(1 / gap for gap in gaps)
+        return jnp.finfo(x.dtype).eps * xp.maximum(slope * self._size(xp, x, gaps), abs(x))
+
+    def _size(self, xp: Any, x: Any, gaps: list[Any]) -> Any:
+        """The size of the coordinate, which sets its rounding error."""
+        return xp.maximum(abs(xp.log(gaps[0] / gaps[1] if len(gaps) > 1 else gaps[0])), 1)
+
+
+class AroundZero(Bounded):
+    """The same, with coordinates shifted so that 0 is at 0 in the entries whose bounds hold it.
+
+    Floats are densest there. Measured from a bound of 1e7, values near 0 would lie 1 apart.
+    """
+
+    def _reaches(self, xp: Any) -> tuple[Any, Any, Any]:
+        """Which entries hold 0, and the reciprocals of its distances to the two bounds."""
+        low = -np.inf if self.low is None else xp.asarray(self.low)
+        high = np.inf if self.high is None else xp.asarray(self.high)
+        holds = (low < 0) & (high > 0)
+        return holds, 1 / xp.where(holds, -low, 1), 1 / xp.where(holds, high, 1)
+
+    def _oriented(self, dtype: Any) -> tuple[Any, Any, Any, int, jax.Array]:
+        """As `_reaches`, seen from a finite bound; the sign of that view; and the shift."""
+        holds, near, far = self._reaches(jnp)
+        near, far, sign = (far, near, -1) if self.low is None else (near, far, 1)
+        near, far = near.astype(dtype), far.astype(dtype)
+        one_sided = self.low is None or self.high is None
+        return holds, near, far, sign, -jnp.log(near) + (0 if one_sided else jnp.log(far))
+
+    def constrain(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        holds, near, far, sign, shift = self._oriented(z.dtype)
+        from_bound, log_slope = super().constrain(z + shift)
+        central = holds & (abs(z) < _CENTRAL)
+        rise = jnp.expm1(jnp.where(central, z, 0))
+        return jnp.where(central, sign * rise / (near + far * (1 + rise)), from_bound), log_slope
+
+    def unconstrain(self, x: jax.Array) -> jax.Array:
+        holds, near, far, sign, shift = self._oriented(x.dtype)
+        central = holds & (abs(x) * jnp.maximum(near, far) < 0.5)
+        inner = jnp.where(central, sign * x, 0)
+        from_zero = jnp.log1p(inner * near) - jnp.log1p(-inner * far)
+        return jnp.where(central, from_zero, super().unconstrain(x) - shift)
+
+    def _size(self, xp: Any, x: Any, gaps: list[Any]) -> Any:
+        holds, near, far = self._reaches(xp)
+        size = abs(xp.log1p(x * near) - xp.log1p(-x * far))
+        return xp.where(holds & (size < _CENTRAL), size, super()._size(xp, x, gaps))
+
 
 class Positive(Support):
     """Numbers above zero."""
@@ -62,6 +116,10 @@ class Positive(Support):
 
     def unconstrain(self, x: jax.Array) -> jax.Array:
         return jnp.log(x)
+
+    def resolution(self, x: Any) -> Any:
+        xp = namespace(x)
+        return super().resolution(x) * xp.maximum(abs(xp.log(x)), 1)
 
     def at_edge(self, x: jax.Array) -> jax.Array:
         return _touches(x, 0.0)
@@ -181,7 +239,9 @@ def interval(low: Any, high: Any) -> Support:
     comparable = low is not None and high is not None and not is_traced((low, high))
     if comparable and not np.all(np.asarray(low) < np.asarray(high)):
         raise ValueError(f"interval needs low < high, but got {low} and {high}.")
-    return Bounded(low, high)
+    below = low is None or is_traced(low) or np.any(np.asarray(low) < 0)
+    above = high is None or is_traced(high) or np.any(np.asarray(high) > 0)
+    return AroundZero(low, high) if below and above else Bounded(low, high)
 
 
 real = Real()

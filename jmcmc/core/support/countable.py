@@ -7,8 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import as_array, is_float, is_traced, static
+from jmcmc.core.pytree import as_array, is_float, is_traced, namespace, static
 from jmcmc.core.support.base import Shape, Support, as_bound
+
+# Up to this many values, comparing with all of them at once is faster than a search.
+_MOST_COMPARED = 64
 
 
 class Countable(Support):
@@ -73,6 +76,25 @@ class Discrete(Countable):
         return self
 
 
+class LargeDiscrete(Discrete):
+    """The same for many values, which are found by bisection. `order` sorts them."""
+
+    order: Any
+
+    def contains(self, x: jax.Array) -> jax.Array:
+        return (self.value(self.rank(x)).astype(x.dtype) == x).all()
+
+    def rank(self, x: jax.Array) -> jax.Array:
+        order = jnp.asarray(self.order)
+
+        def halve(turn: jax.Array, place: jax.Array) -> jax.Array:
+            trial = jnp.minimum(place + (np.int32(1) << (bits - 1 - turn)), self.count - 1)
+            return jnp.where(self.value(order[trial]).astype(x.dtype) <= x, trial, place)
+
+        bits, first = np.int32((self.count - 1).bit_length()), jnp.zeros(x.shape, np.int32)
+        return order[jax.lax.fori_loop(np.int32(0), bits, halve, first, unroll=True)]
+
+
 class Integer(Countable):
     """Whole numbers from `low` to `high`, both included. `None` leaves an end open."""
 
@@ -111,6 +133,22 @@ class Integer(Countable):
         if self.high is not None:
             inside &= x <= self.high
         return inside
+
+    def widened(self, leaf: Any) -> Any:
+        if is_float(leaf) or (self.low is not None and self.high is not None):
+            return leaf
+        narrow = leaf.dtype.itemsize < 4 or (leaf.dtype.kind == "u" and self.low is None)
+        return leaf.astype(jnp.result_type(int)) if narrow else leaf
+
+    def at_edge(self, x: jax.Array) -> jax.Array:
+        edge = jnp.zeros((), bool)
+        if not is_float(x) and x.dtype != bool:
+            limits = np.iinfo(x.dtype)
+            if self.high is None:
+                edge |= (x > x.dtype.type(limits.max - limits.max // 64)).any()
+            if self.low is None and limits.min:
+                edge |= (x < x.dtype.type(limits.min - limits.min // 64)).any()
+        return edge
 
     def member(self, like: jax.Array) -> jax.Array:
         return jnp.clip(jnp.zeros_like(like), self.low, self.high).astype(like.dtype)
@@ -186,7 +224,9 @@ def discrete(values: Any) -> Support:
         known = np.asarray(values)
         if len(np.unique(known)) < len(known) or not np.isfinite(known).all():
             raise ValueError(f"discrete needs distinct, finite values, but got {values}.")
-    return Discrete(values)
+    if len(values) <= _MOST_COMPARED:
+        return Discrete(values)
+    return LargeDiscrete(values, namespace(values).argsort(values).astype(np.int32))
 
 
 permutation = Permutation()
