@@ -25,11 +25,22 @@ from jmcmc.samplers.hamiltonian import (
 )
 
 
+class Mark(NamedTuple):
+    """What the U-turn criterion needs of a point."""
+
+    momentum: jax.Array
+    travel: jax.Array
+
+
 class End(NamedTuple):
     """An end of a trajectory. `travel` is its displacement in white coordinates, in steps."""
 
     phase: Phase
     travel: jax.Array
+
+    @property
+    def mark(self) -> Mark:
+        return Mark(self.phase.momentum, self.travel)
 
 
 class Tree(NamedTuple):
@@ -75,11 +86,11 @@ class NUTS(Hamiltonian):
             sign = jnp.where((forwards >> depth.astype(np.uint32)) & 1, 1, -1).astype(heading.dtype)
             tip, tail = select(sign == heading, (tree.tip, tail), (tail, tree.tip))
             step = sign * self.step_size * multiple
-            new = self._grow(key, slope, start, tree._replace(tip=tip), depth, step, heat)
+            new, first = self._grow(key, slope, start, tree._replace(tip=tip), depth, step, heat)
             # Favouring the new half moves further than a uniform draw, and is as valid.
             margin = random.exponential(key, (), new.log_weight.dtype, depth)
             jump = ~new.stop & (new.log_weight - tree.log_weight + margin > 0)
-            turned = _turned(new.tip, tail.phase.momentum, tail.travel, sign)
+            turned = _any_turned(tail.mark, tip.mark, first, new.tip.mark, sign)
             tree = new._replace(
                 chosen=select(jump, new.chosen, tree.chosen),
                 log_weight=jnp.logaddexp(tree.log_weight, new.log_weight),
@@ -112,11 +123,11 @@ class NUTS(Hamiltonian):
         depth: jax.Array,
         step: Any,
         heat: Any,
-    ) -> Tree:
-        """The next 2**depth points, or fewer if they diverge or any of their subtrees turns.
+    ) -> tuple[Tree, Mark]:
+        """The next 2**depth points, or fewer if they diverge or a subtree turns; and the first.
 
-        A stack holds the first point of each subtree that is still open. Point n opens one if n is
-        even, and closes as many as n has trailing ones in binary.
+        A stack holds the first point of each subtree that is still open, with the momentum just
+        before it. Point n opens one if n is even, and closes as many as n has trailing ones.
         """
         sign = jnp.sign(step)
 
@@ -124,7 +135,7 @@ class NUTS(Hamiltonian):
             number, height, stack, tree = loop
             before = tree.tip
             phase = self.leapfrog(slope, before.phase, step)
-            tip = End(phase, before.travel + sign * (before.phase.momentum + phase.momentum) / 2)
+            tip = End(phase, before.travel + _stride(before.phase.momentum, phase.momentum, sign))
             error = phase.energy_above(start) / heat
             faults = faults_of(-error)
             log_weight = jnp.where(faults == 0, -error, -np.inf)
@@ -133,13 +144,16 @@ class NUTS(Hamiltonian):
             take = log_weight - total + margin > 0
             stack = tuple(
                 jax.lax.dynamic_update_index_in_dim(rows, row, height, 0)
-                for rows, row in zip(stack, (phase.momentum, tip.travel), strict=True)
+                for rows, row in zip(stack, (*tip.mark, before.phase.momentum), strict=True)
             )
 
             def close(check: tuple[Any, ...]) -> tuple[Any, ...]:
                 closed, turned = check
-                first = [rows[height - 1 - closed] for rows in stack]
-                return closed + 1, turned | _turned(tip, first[0], first[1], sign)
+                first = Mark(*(rows[height - 1 - closed] for rows in stack[:2]))
+                momentum, travel, earlier = (rows[height - closed] for rows in stack)
+                middle = Mark(earlier, travel - _stride(earlier, momentum, sign))
+                marks = first, middle, Mark(momentum, travel), tip.mark
+                return closed + 1, turned | _any_turned(*marks, sign)
 
             closed, turned = jax.lax.while_loop(
                 lambda check: (number >> check[0]) & 1 == 1, close, (jnp.int32(0), False)
@@ -158,14 +172,30 @@ class NUTS(Hamiltonian):
 
         rows = jnp.zeros((self.max_depth + 1, len(start.momentum)), start.momentum.dtype)
         tree = tree._replace(log_weight=jnp.full_like(tree.log_weight, -np.inf))
-        return jax.lax.while_loop(
+        *_, stack, tree = jax.lax.while_loop(
             lambda loop: ~loop[-1].stop & (loop[0] < 1 << depth),
             leap,
-            (jnp.int32(0), jnp.int32(0), (rows, rows), tree),
-        )[-1]
+            (jnp.int32(0), jnp.int32(0), (rows, rows, rows), tree),
+        )
+        return tree, Mark(stack[0][0], stack[1][0])
 
 
-def _turned(tip: End, momentum: jax.Array, travel: jax.Array, sign: jax.Array) -> jax.Array:
+def _stride(before: jax.Array, after: jax.Array, sign: jax.Array) -> jax.Array:
+    """The travel in one step, from the momenta at its two ends."""
+    return sign * (before + after) / 2
+
+
+def _any_turned(first: Mark, middle: Mark, following: Mark, last: Mark, sign: jax.Array) -> Any:
+    """Whether two joined subtrees have turned: together, or either with the other's nearest point.
+
+    Two that each go half way round an orbit would together seem to go straight on.
+    """
+    return (
+        _turned(first, last, sign) | _turned(first, following, sign) | _turned(middle, last, sign)
+    )
+
+
+def _turned(first: Mark, last: Mark, sign: jax.Array) -> jax.Array:
     """Whether either end of a stretch has begun to move back towards the other."""
-    span = sign * (tip.travel - travel)
-    return ((span * tip.phase.momentum).sum() <= 0) | ((span * momentum).sum() <= 0)
+    span = sign * (last.travel - first.travel)
+    return ((span * last.momentum).sum() <= 0) | ((span * first.momentum).sum() <= 0)
