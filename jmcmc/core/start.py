@@ -1,14 +1,23 @@
 """Refuse a start from which sampling cannot work, and say why."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+from jmcmc.core.blackbox import boxes_in
 from jmcmc.core.errors import StartError
 from jmcmc.core.pytree import PyTree, describe, is_float, is_traced, leaf_names, take
 from jmcmc.core.state import Fault, State
 from jmcmc.core.target import Target
+
+_MOST_LEAVES_TRIED = 16
+_NAN_BRANCH = (
+    "Start elsewhere, mend the branch of a jnp.where that makes NaN, or use a sampler with no "
+    "gradient, such as jm.Metropolis()."
+)
+_UNMASKED = " Masking the terms afterwards, as nansum and jnp.where do, leaves NaN in the gradient."
 
 
 def check_start(target: Target, position: PyTree, state: State, chain: int | None = None) -> None:
@@ -25,17 +34,18 @@ def check_start(target: Target, position: PyTree, state: State, chain: int | Non
     if state.logdensity is not None and not np.isfinite(state.logdensity):
         raise StartError(
             f"{start} has log-density {state.logdensity}, at {describe(position)}. "
-            + _remedy(target, state.logdensity)
+            + _remedy(target, position, state.logdensity)
         )
     if Fault.BAD_START.among(state.info.faults):
-        _, pull_back = jax.vjp(target, position)
-        (gradient,) = pull_back(np.ones_like(state.logdensity))
-        pairs = zip(leaf_names(position), jax.tree.leaves(gradient), strict=True)
-        names = [name for name, leaf in pairs if is_float(leaf) and not np.isfinite(leaf).all()]
+        names = _without_gradient(target, position)
+        remedy = (
+            _bad_data(target, lambda mended: not _without_gradient(mended, position))
+            if names
+            else None
+        )
         raise StartError(
             f"{start} has a gradient that is not finite, in {', '.join(names) or 'its coordinates'}"
-            f", at {describe(position)}. Start elsewhere, mend the branch of a jnp.where that "
-            "makes NaN, or use a sampler with no gradient, such as jm.Metropolis()."
+            f", at {describe(position)}. " + (remedy + _UNMASKED if remedy else _NAN_BRANCH)
         )
 
 
@@ -47,10 +57,82 @@ def check_starts(target: Target, positions: PyTree, states: State, valid: Any) -
         check_start(target, position, state, chain)
 
 
-def _remedy(target: Target, logdensity: Any) -> str:
-    arrays = [item for item in jax.tree.leaves(target.logdensity) if item.dtype.kind == "f"]
-    if holding_nan := [array.shape for array in arrays if np.isnan(array).any()]:
-        return f"Its data of shape {holding_nan[0]} holds NaN: remove or fill those entries."
+def _without_gradient(target: Target, position: PyTree) -> list[str]:
+    """The leaves in which the gradient is not finite."""
+    logdensity, pull_back = jax.vjp(target, position)
+    (gradient,) = pull_back(np.ones_like(logdensity))
+    pairs = zip(leaf_names(position), jax.tree.leaves(gradient), strict=True)
+    return [name for name, leaf in pairs if is_float(leaf) and not np.isfinite(leaf).all()]
+
+
+def _remedy(target: Target, position: PyTree, logdensity: Any) -> str:
+    """A cause is named only if changing it makes the log-density finite."""
+    if not boxes_in(target):
+        if advice := _bad_data(target, lambda mended: _is_finite(mended, position)):
+            return advice
+        if name := _bad_leaf(target, position):
+            return (
+                f"It is finite with another value of {name}. Start {name} elsewhere, and declare "
+                "any constraint on it with support=."
+            )
     if logdensity == np.inf:
         return "A density cannot be +inf: start away from the pole, and exclude it with support=."
     return "Start where the density is positive, and declare any constraints with support=."
+
+
+_evaluate = jax.jit(Target.__call__)
+
+
+def _is_finite(target: Target, position: PyTree) -> bool:
+    try:
+        return bool(np.isfinite(_evaluate(target, position)))
+    except RuntimeError:  # A solver may refuse these made-up values, which must not hide the error.
+        return False
+
+
+def _bad_data(target: Target, is_mended: Callable[[Target], bool]) -> str | None:
+    """Advice on an array whose NaN or inf is to blame. Libraries hold harmless ones."""
+    arrays, structure = jax.tree.flatten(target.logdensity)
+    suspects = [n for n, x in enumerate(arrays) if is_float(x) and not np.isfinite(x).all()]
+
+    def works_with(filled: list[int]) -> bool:
+        new = [_filled(x) if n in filled else x for n, x in enumerate(arrays)]
+        return is_mended(target.replace(logdensity=structure.unflatten(new)))
+
+    alone = (n for n in suspects if works_with([n]))
+    needed = (n for n in suspects if not works_with([other for other in suspects if other != n]))
+    culprit = next(alone, None)
+    if culprit is None and len(suspects) > 1 and works_with(suspects):
+        culprit = next(needed, suspects[0])
+    if culprit is None:
+        return None
+    array = np.asarray(arrays[culprit])
+    index = tuple(np.argwhere(~np.isfinite(array))[0].tolist())
+    value = "NaN" if np.isnan(array[index]) else array[index]
+    return (
+        f"Its data of shape {array.shape} holds {value}, first at index {list(index)}: remove or "
+        "fill those entries."
+    )
+
+
+def _filled(array: Any) -> np.ndarray:
+    """With one of its finite values in place of the others, since that is likely to be valid."""
+    array = np.asarray(array)
+    finite = np.isfinite(array)
+    return np.where(finite, array, np.append(array[finite], 1)[0]).astype(array.dtype)
+
+
+def _bad_leaf(target: Target, position: PyTree) -> str | None:
+    """A continuous leaf whose start is to blame, such as a scale at 0."""
+    leaves, structure = jax.tree.flatten(position)
+    pairs = zip(leaf_names(position), target.leaves(position), strict=True)
+    for number, (name, (support, leaf)) in enumerate(pairs):
+        if support.is_discrete or number >= _MOST_LEAVES_TRIED:
+            continue
+        for coordinates in (support.unconstrain(leaf) + 0.5, 0 * support.unconstrain(leaf) + 0.5):
+            moved = support.constrain(coordinates)[0].astype(leaf.dtype)
+            if _is_finite(
+                target, structure.unflatten([*leaves[:number], moved, *leaves[number + 1 :]])
+            ):
+                return name
+    return None
