@@ -8,7 +8,6 @@ the few operations that the two spell apart.
 import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from statistics import NormalDist
 from typing import Any
 
@@ -16,7 +15,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmcmc.core import background
 from jmcmc.core.pytree import on_host
+from jmcmc.core.scans import stable_scan
 
 Array = Any  # NumPy's or JAX's
 Formula = Callable[["Backend", Array], Any]
@@ -103,10 +104,17 @@ class Host:
         blocks = np.split(array, range(width, array.shape[axis], width), axis)
         if len(blocks) == 1:
             return function(array)
-        with ThreadPoolExecutor(os.cpu_count()) as pool:  # NumPy lets go of the interpreter.
-            apply: Any = pool.map if len(blocks) >= _BLOCKS_WORTH_THREADS else map
-            results = apply(np.errstate(all="ignore")(function), blocks)
-            return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
+
+        @np.errstate(all="ignore")
+        def work(numbers: Array) -> list[Any]:
+            return [function(blocks[number]) for number in numbers]
+
+        # NumPy lets go of the interpreter.
+        threads = (os.cpu_count() or 1) if len(blocks) >= _BLOCKS_WORTH_THREADS else 1
+        own, *others = np.array_split(np.arange(len(blocks)), min(threads, len(blocks)))
+        started = [background.start(functools.partial(work, numbers)) for numbers in others]
+        results = work(own) + [result for future in started for result in future.result()]
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
 
     def by_quantity(self, formula: Formula, draws: Array) -> Any:
         """Apply `formula` to the `rows` of `draws`. Its results lead with the quantity axis."""
@@ -182,6 +190,7 @@ Backend = Host | Traced
 HOST, TRACED = Host(), Traced()
 
 
+@stable_scan()
 def dispatch(function: Callable[..., Any], *arrays: Any) -> Any:
     """Call `function(backend, *arrays)` with the backend that suits where the arrays are."""
     if all(map(on_host, jax.tree.leaves(arrays))):
@@ -206,6 +215,18 @@ def as_draws(draws: Any) -> Array:
             f"{draws.shape}. For a single chain, pass draws[None]."
         )
     return draws
+
+
+def is_wide_integer(array: Array) -> bool:
+    """Whether its dtype holds integers that float32 would round."""
+    return array.dtype.kind in "iu" and array.dtype.itemsize >= 4
+
+
+def difference(xp: Any, integers: Array, origin: Array, dtype: Any) -> Array:
+    """`integers - origin` as floats, subtracted before any rounding and with no overflow."""
+    gap = xp.maximum(integers, origin) - xp.minimum(integers, origin)
+    size = gap.view(f"uint{8 * gap.dtype.itemsize}").astype(dtype)
+    return xp.where(integers < origin, -size, size)
 
 
 def _called_back(formula: Formula, shapes: Any, draws: Array) -> Any:

@@ -10,11 +10,21 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jmcmc.core.pytree import on_host
 from jmcmc.diagnostics import moments, series
-from jmcmc.diagnostics.backend import Array, Backend, Formula, as_draws, dispatch
+from jmcmc.diagnostics.backend import (
+    Array,
+    Backend,
+    Formula,
+    as_draws,
+    difference,
+    dispatch,
+    is_wide_integer,
+)
 
 
 def rhat(draws: ArrayLike) -> Array:
@@ -75,6 +85,8 @@ def _evaluate(function: Callable[..., Array], draws: Any, *more: Array) -> Array
     draws = as_draws(draws)
     chains, count, *shape = draws.shape
     flat = draws.reshape(chains, count, math.prod(shape))
+    if is_wide_integer(flat) and not on_host(flat):  # NumPy takes them as float64.
+        flat = difference(jnp, flat, flat[:1, :1], jnp.result_type(float))
     return dispatch(function, flat, *more).reshape(shape)[()]
 
 
@@ -104,8 +116,7 @@ def _ess_tail(backend: Backend, rows: Array) -> Array:
     halves = series.split(xp, rows)
     indicators = series.tail_indicators(halves, xp.sort(series.flatten(rows)))
     sizes = series.effective_size(backend, xp.stack(indicators))
-    # A discrete quantity's indicator can be constant, and is then known from every draw.
-    return xp.where(xp.isnan(sizes), math.prod(halves.shape[1:]), sizes).min(0)
+    return series.tail_size(xp, sizes, math.prod(halves.shape[1:]))
 
 
 def _ess_mean(backend: Backend, rows: Array) -> Array:

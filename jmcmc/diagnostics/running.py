@@ -52,8 +52,11 @@ def start(chains: int, quantities: int, dtype: DTypeLike, total_draws: int) -> R
 
 
 @jax.jit
-def update(running: Running, chunk: Array, count: ArrayLike) -> Running:
-    """Take in the first `count` draws of `chunk`, shaped (chain, draw, quantity)."""
+def update(running: Running, chunk: Array, count: ArrayLike, lost: Array = None) -> Running:
+    """Take in the first `count` draws of `chunk`, shaped (chain, draw, quantity).
+
+    `lost`, of the same shape, is what rounding the draws to floats took from them.
+    """
     if chunk.ndim != 3 or chunk.shape[::2] != running.origin.shape:
         raise ValueError(
             f"chunk must have shape (chain, draw, quantity) with (chain, quantity) = "
@@ -71,10 +74,14 @@ def update(running: Running, chunk: Array, count: ArrayLike) -> Running:
         batch = jnp.argmax(room > 0)
         taken = jnp.minimum(jnp.minimum(room[batch], width), count - done)
         first = jnp.minimum(done, capacity - width)
-        window = jax.lax.dynamic_slice_in_dim(chunk, first, width, axis=1)
         index = first + jnp.arange(width)
         valid = ((index >= done) & (index < done + taken))[:, None, None]
-        window = jnp.swapaxes(window, 0, 1).astype(dtype) - origin
+
+        def rows(array: Array) -> Array:
+            part = jax.lax.dynamic_slice_in_dim(array, first, width, axis=1)
+            return jnp.swapaxes(part, 0, 1).astype(dtype)
+
+        window = rows(chunk) - origin + (0 if lost is None else rows(lost))
         return done + taken, _merge(running, batch, window, valid, taken)
 
     def unfinished(loop: tuple[Array, Running]) -> Array:

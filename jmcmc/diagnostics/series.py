@@ -66,6 +66,12 @@ def tail_indicators(rows: Array, ordered: Array) -> list[Array]:
     return [(side != side[:, :1, :1]).astype(rows.dtype) for side in sides]
 
 
+def tail_size(xp: Any, sizes: Array, draws: float) -> Array:
+    """The tail ESS, from those of the two `tail_indicators` of so many draws."""
+    # A discrete quantity's indicator can be constant, and is then known from every draw.
+    return xp.where(xp.isnan(sizes), draws, sizes).min(0)
+
+
 def rescale(xp: Any, rows: Array) -> Array:
     """The draws shifted and scaled so that their products neither overflow nor cancel."""
     return standardize(xp, flatten(rows))[0].reshape(rows.shape)

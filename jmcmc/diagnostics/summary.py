@@ -1,6 +1,5 @@
 """Everything that a run's summary needs, in one call that shares its sorts and transforms."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -31,6 +30,9 @@ class Statistics(NamedTuple):
     rhat: Array
     nested_rhat: Array
     kurtosis: Array  # 3 for a normal. Like the quantiles, it is NaN without ranks.
+    # From the widths w of the central 50%, 90% and 98% of the draws.
+    tail_width: Array  # w98 / w50: 3.4 for a normal, 4.2 for an exponential, 5.9 for t(3)
+    tail_growth: Array  # (w98 - w90) / (w90 - w50): 1 for exponential tails, more for heavier
     quantiles: Array  # (3, quantity): 5%, 50% and 95%
     chain_mean: Array  # (chain, quantity)
     chain_sd: Array  # (chain, quantity)
@@ -99,6 +101,8 @@ def from_moments(xp: Any, chains: moments.Moments, draws: Any, anchor: Array | N
         rhat=xp.where(draws >= series.FEWEST_DRAWS, rhat, xp.nan),
         nested_rhat=nested,
         kurtosis=unknown,
+        tail_width=unknown,
+        tail_growth=unknown,
         quantiles=xp.stack([unknown] * 3),
         chain_mean=chains.origin + chains.offset,
         chain_sd=chains.spread * moments.bessel(draws) ** 0.5,
@@ -115,7 +119,7 @@ def _statistics(backend: Backend, draws: Array, anchor: Array | None) -> Statist
         budget = min(budget, max(_RANKED_IN_ALL // draws.shape[2], _FEWEST_RANKED_VALUES))
     ranked = min(chains, max(_FEWEST_RANKED_CHAINS, budget // count))
     chosen = np.linspace(0, chains - 1, ranked).round().astype(int) if ranked < chains else ...
-    rhat, sizes, kurtosis, quantiles = backend.by_quantity(_from_ranks, draws[chosen])
+    rhat, sizes, shape, quantiles = backend.by_quantity(_from_ranks, draws[chosen])
     finite = xp.isfinite(whole.mean)
     rhat = xp.where(finite, rhat, xp.nan)
     mean_size, bulk, *tails = xp.where(finite, sizes.T * (chains / ranked), xp.nan)
@@ -123,14 +127,18 @@ def _statistics(backend: Backend, draws: Array, anchor: Array | None) -> Statist
         rhat = xp.fmax(rhat, whole.rhat)
         mean_size = xp.fmin(mean_size, whole.ess_bulk)
         bulk = xp.where(xp.isnan(bulk), mean_size, bulk)  # A rare event can miss the subset.
-    # A discrete quantity's tail indicator can be constant.
-    tail = functools.reduce(xp.minimum, [xp.where(xp.isnan(size), bulk, size) for size in tails])
+    split = count - count % 2 if count >= series.FEWEST_DRAWS else count
+    tail = series.tail_size(xp, xp.stack(tails), float(chains * split))
+    tail = xp.where(xp.isnan(bulk), xp.nan, tail)
+    kurtosis, tail_width, tail_growth = xp.where(finite, shape.T, xp.nan)
     return whole._replace(
         mcse=whole.sd / xp.sqrt(mean_size),
         ess_bulk=bulk,
         ess_tail=tail,
         rhat=rhat,
-        kurtosis=xp.where(finite, kurtosis, xp.nan),
+        kurtosis=kurtosis,
+        tail_width=tail_width,
+        tail_growth=tail_growth,
         quantiles=xp.where(finite, quantiles.T, xp.nan),
     )
 
@@ -153,7 +161,7 @@ def _without_ranks(backend: Backend, draws: Array, anchor: Array | None) -> Stat
 
 
 def _from_ranks(backend: Backend, rows: Array) -> tuple[Array, ...]:
-    """R-hat; sample sizes of the mean, the bulk and each tail; kurtosis; and three quantiles."""
+    """R-hat; sample sizes of the mean, the bulk and each tail; the tails' shape; quantiles."""
     xp = backend.xp
     _, chains, count = rows.shape
     splittable = count >= series.FEWEST_DRAWS
@@ -177,4 +185,8 @@ def _from_ranks(backend: Backend, rows: Array) -> tuple[Array, ...]:
         sizes = xp.stack([unknown] * 4, 1)
     low, high = series.TAILS
     quantiles = xp.stack([series.quantile(ordered, p) for p in (low, 0.5, high)], 1)
-    return rhat, sizes, moments.kurtosis(backend, series.flatten(stack[:, 0])), quantiles
+    w50, w90, w98 = (
+        series.quantile(ordered, 1 - p) - series.quantile(ordered, p) for p in (0.25, 0.05, 0.01)
+    )
+    kurtosis = moments.kurtosis(backend, series.flatten(stack[:, 0]))
+    return rhat, sizes, xp.stack([kurtosis, w98 / w50, (w98 - w90) / (w90 - w50)], 1), quantiles

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc import diagnostics
+from jmcmc.core import background
 from jmcmc.core.pytree import PyTree, namespace, on_host
 from jmcmc.core.target import float_dtype
 from jmcmc.diagnostics import running as sums
+from jmcmc.diagnostics.backend import difference, is_wide_integer
 
 # Leaves of more values than this are summarised where they lie, and not copied side by side.
 _JOINED_VALUES = 1 << 22
@@ -22,8 +24,22 @@ _READ_VALUES = 1 << 21
 _HELD_VALUES = 1 << 22
 _FEWEST_FOR_QUANTILES = 400
 
+
 # Running statistics can be many times the size of a piece, so they are changed in place.
-absorb = jax.jit(sums.update, donate_argnums=0)
+@functools.partial(jax.jit, donate_argnums=0)
+def absorb(running: sums.Running, records: PyTree, count: Any) -> sums.Running:
+    """Take in the first `count` draws of `records`."""
+    leaves, dtype = jax.tree.leaves(records), running.origin.dtype
+
+    def lost_from(x: jax.Array) -> jax.Array:
+        if not is_wide_integer(x):
+            return jnp.zeros(x.shape, dtype)
+        return difference(jnp, x, x.astype(dtype).astype(x.dtype), dtype)
+
+    lost = (
+        side_by_side(list(map(lost_from, leaves)), 2) if any(map(is_wide_integer, leaves)) else None
+    )
+    return sums.update(running, side_by_side(leaves, 2), count, lost)
 
 
 def statistics(
@@ -35,6 +51,32 @@ def statistics(
         return sums.statistics(running, anchor and side_by_side(anchor, 1))
     if not isinstance(leaves[0], jax.Array | np.ndarray):
         return _in_one_pass(leaves, anchor and side_by_side(anchor, 1))
+    if not any(map(is_wide_integer, leaves)):
+        return _in_memory(leaves, anchor, ranked)
+    is_host = all(map(on_host, leaves))
+    origin, leaves = (
+        _centred(np, list(map(np.asarray, leaves))) if is_host else _centred_by_xla(jnp, leaves)
+    )
+    found = _in_memory(leaves, anchor, ranked)
+    located = ("mean", "quantiles", "chain_mean")
+    return found._replace(**{name: getattr(found, name) + origin for name in located})
+
+
+def _centred(xp: Any, leaves: list[Any]) -> tuple[Any, list[Any]]:
+    """Each quantity's origin, and the leaves less theirs: for wide integers, their first draw."""
+    dtype = float_dtype(leaves)
+    origins = [
+        x[0, 0].astype(dtype) if is_wide_integer(x) else xp.zeros(x.shape[2:], dtype)
+        for x in leaves
+    ]
+    centred = [difference(xp, x, x[:1, :1], dtype) if is_wide_integer(x) else x for x in leaves]
+    return xp.concatenate([origin.ravel() for origin in origins]), centred
+
+
+_centred_by_xla = jax.jit(_centred, static_argnums=0)
+
+
+def _in_memory(leaves: list[Any], anchor: PyTree, ranked: bool) -> diagnostics.Statistics:
     anchors = jax.tree.leaves(anchor) or [None] * len(leaves)
     most = _JOINED_VALUES if jax.default_backend() == "cpu" else _JOINED_ON_ACCELERATOR
     large = [leaf.size > most for leaf in leaves]
@@ -65,14 +107,18 @@ def _in_one_pass(leaves: list[Any], anchor: Any) -> diagnostics.Statistics:
     rows, stride = max(_READ_VALUES // row, 1), math.ceil(row * count / _HELD_VALUES)
     dtype = float_dtype(leaves)
     running = sums.start(chains, row // chains, dtype, count)
-    block = np.zeros((chains, rows, row // chains), dtype)
+    blocks = [np.zeros((chains, rows, *leaf.shape[2:]), leaf.dtype) for leaf in leaves]
     held = np.zeros((row // chains, chains, math.ceil(count / stride)), dtype)
     for first in range(0, count, rows):
         taken = min(rows, count - first)
-        block[:, :taken] = side_by_side([leaf[:, first : first + taken] for leaf in leaves], 2)
-        running = jax.block_until_ready(absorb(running, block, taken))
-        spaced = block[:, -first % stride : taken : stride].transpose(2, 0, 1)
-        held[..., math.ceil(first / stride) :][..., : spaced.shape[2]] = spaced
+        for block, leaf in zip(blocks, leaves, strict=True):
+            block[:, :taken] = leaf[:, first : first + taken]
+        running = jax.block_until_ready(absorb(running, blocks, taken))
+        if (offset := -first % stride) < taken:
+            spaced = side_by_side([block[:, offset:taken:stride] for block in blocks], 2)
+            held[..., math.ceil(first / stride) :][..., : spaced.shape[1]] = spaced.transpose(
+                2, 0, 1
+            )
     found = jax.device_get(sums.statistics(running, anchor))
     if held[0].size < _FEWEST_FOR_QUANTILES:
         return found
@@ -111,4 +157,4 @@ def rehearse(shape: tuple[int, int, int], dtype: Any, x64: bool, ranked: bool) -
                 )
                 diagnostics.statistics(jnp.zeros(shape, dtype), anchor, ranked=ranked)
 
-    return ThreadPoolExecutor(1).submit(on_zeros)
+    return background.start(on_zeros)
