@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import jax
 
 from jmcmc.core.model import Coded
-from jmcmc.core.pytree import Frozen, PyTree
+from jmcmc.core.pytree import Frozen, PyTree, is_traced
 from jmcmc.core.state import Info, State
 from jmcmc.core.target import Target
 
@@ -48,6 +48,13 @@ class Sampler(Frozen):
 
     To be tuned, a sampler leaves settings `None` and overrides the methods from `missing` down.
     """
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        if unknown := changes.keys() - vars(self).keys():
+            name = type(self).__name__
+            raise TypeError(f"{name} has no setting {unknown.pop()!r}. It has {list(vars(self))}.")
+        return super().replace(**changes)
 
     def step(self, key: jax.Array, target: Target, state: State) -> State:
         """One move that leaves `target` invariant, with `logdensity` and `info` up to date."""
@@ -119,8 +126,8 @@ class Sampler(Frozen):
         return []
 
     def adopt(self, tuned: "Sampler") -> Self:
-        """This sampler, with the settings that it leaves out taken from an earlier run's."""
-        if type(tuned) is not type(self) or not self.missing():
+        """This sampler, with the settings that it leaves out taken from its tuned self."""
+        if not self.missing():
             return self
         return self.replace(**{k: vars(tuned)[k] for k, v in vars(self).items() if v is None})
 
@@ -170,9 +177,9 @@ def moves(sampler: Sampler, info: Any = None, name: str = "") -> Iterator[tuple[
         yield from moves(part, info and info.parts[label], f"{name} / {label}" if name else label)
 
 
-def holds_functions(sampler: Sampler) -> bool:
-    """Whether a sampler, as the user gave it, has functions. An earlier run's may be stale."""
-    return any(map(callable, jax.tree.leaves(sampler)))
+def holds_fresh_parts(sampler: Sampler) -> bool:
+    """Whether a sampler has functions or traced settings, whose earlier copies may be stale."""
+    return is_traced(sampler) or any(map(callable, jax.tree.leaves(sampler, is_leaf=callable)))
 
 
 def check_sampler(sampler: Any) -> None:

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmcmc.core.callbacks import stage_once
 from jmcmc.core.model import Coded
-from jmcmc.core.pytree import PyTree, is_traced
+from jmcmc.core.pytree import PyTree, as_arrays, is_traced
 from jmcmc.core.start import check_starts
 from jmcmc.core.state import Fault
 from jmcmc.core.target import Target, bind_target
@@ -36,11 +37,16 @@ def encode(setup: Setup, keep: Any) -> tuple[Setup, Any, Callable[[Result], Resu
         return result.replace(
             kernel=result.kernel.replace(target=kernel.target),
             state=result.state.replace(position=positions),
+            keep=keep
+            and stage_once(
+                keep, lambda f: lambda x: as_arrays(f(x), "What keep returns"), setup.example
+            ),
         )
 
     return (
         setup._replace(
-            start=start._replace(kernel=coded, positions=codes, faults=faults), example=example
+            start=start._replace(kernel=coded, positions=codes, faults=faults, draw=None),
+            example=example,
         ),
         model.decode if keep is None else functools.partial(model.observe, keep),
         decode,

@@ -12,10 +12,12 @@ from jmcmc.core.extras import require
 from jmcmc.core.kernel import Kernel
 from jmcmc.core.pytree import Frozen, PyTree, is_traced, namespace, static, take
 from jmcmc.core.sampler import moves
+from jmcmc.core.staging import Staged
 from jmcmc.core.state import Info, State
 from jmcmc.diagnostics import Statistics
 from jmcmc.engines import Engine
 from jmcmc.run import health, messages, summary
+from jmcmc.run.request import Request
 from jmcmc.run.tally import Tally
 
 
@@ -71,6 +73,8 @@ class Result(Frozen):
     checks: tuple[health.Check, ...]
     layout: Layout = static()
     draw_count: int = static()
+    keep: Staged | None = None
+    request: Request | None = static(None)
 
     @property
     def mean(self) -> PyTree:
@@ -141,7 +145,8 @@ class Result(Frozen):
 
     def _runs(self) -> list["Result"]:
         kernel = self.kernel.replace(target=None)
-        light = jax.device_get(self.replace(draws=None, info=None, logdensity=None, kernel=None))
+        heavy = ("draws", "info", "logdensity", "kernel", "keep")
+        light = jax.device_get(self.replace(**dict.fromkeys(heavy)))
         return [take(light, n).replace(kernel=kernel) for n in range(len(self.checks[0].failed))]
 
     def summary(self) -> summary.Summary:

@@ -9,6 +9,7 @@ from jmcmc.core.errors import SamplingWarning
 from jmcmc.core.kernel import Kernel
 from jmcmc.core.pytree import PyTree, is_traced
 from jmcmc.core.sampler import Sampler
+from jmcmc.core.scans import stable_scan
 from jmcmc.core.state import State
 from jmcmc.run.execute import run
 from jmcmc.run.progress import Interrupted
@@ -19,6 +20,7 @@ from jmcmc.run.setup import prepare
 _TRIAL_DRAWS = 32
 
 
+@stable_scan()
 def sample(
     key: Any,
     logdensity: Any,
@@ -45,7 +47,7 @@ def sample(
         key: a JAX key.
         logdensity: position -> scalar, up to a constant. `None` if no sampler needs it.
         init: one position, which is any pytree; or `key -> position`, called for each chain; or an
-            earlier `Result`, whose positions, tuning and step count are carried on.
+            earlier `Result`, whose positions, tuning, `keep` and step count are carried on.
         sampler: left out, one is chosen from the supports and the density.
         support: a prefix of the position's tree, such as `{"tau": jm.positive}`.
         chains: 4, or as many as the earlier run had.
@@ -75,6 +77,8 @@ def sample(
     setup = prepare(
         key, logdensity, init, sampler, support, chains, warmup, engine, mesh, checkpoint
     )
+    if keep is None and isinstance(init, Result):
+        keep = init.keep
     try:
         result = run(setup, draws, thin, keep, store, progress)
     except Interrupted as interruption:
@@ -84,6 +88,7 @@ def sample(
     return result
 
 
+@stable_scan()
 def warmup(
     key: Any,
     logdensity: Any,

@@ -18,6 +18,7 @@ from jmcmc.core.target import fit_dtypes, resolve_support
 from jmcmc.run.checkpoint.folder import as_folder
 from jmcmc.run.checkpoint.recalled import Recalled
 from jmcmc.run.default import default_sampler, refuse_undeclared
+from jmcmc.run.request import Request, carried_on
 from jmcmc.run.result import Result
 from jmcmc.samplers import settings
 
@@ -37,6 +38,8 @@ class Start(NamedTuple):
     memory: Any = None
     # Each chain's `Fault` bits from before `positions` were made.
     faults: Any = np.uint16(0)
+    # The user's `init`, if that is a function.
+    draw: Staged | None = None
 
 
 class Setup(NamedTuple):
@@ -51,6 +54,7 @@ class Setup(NamedTuple):
     # The devices and the folder that the user asked for.
     devices: tuple[Any, ...] | None
     checkpoint: Path | None
+    request: Request
     # Whether R-hat and ESS are by ranks.
     ranked: bool = True
 
@@ -90,12 +94,14 @@ def prepare(
     carries_on = isinstance(earlier, Result)
     count: Any = np.uint32(0)
     memory = earlier.state.memory if carries_on else None
+    request, draw = None, None
     if carries_on:
         chains, positions, count = _earlier_chains(earlier, chains)
-        sampler, support = _carried_on(earlier.kernel, sampler, support)
+        sampler, request, support = _carried_on(earlier, sampler, support)
     else:
         chains = chains or _DEFAULT_CHAINS
-        positions = _fresh_chains(key, init, chains)
+        draw = _staged_init(init) if _is_function(init) else None
+        positions = _repeated(init, chains) if draw is None else draw_starts(draw, key, chains)
     example = example_of(positions)
     if not sum(leaf.size for leaf in jax.tree.leaves(example)):
         raise ValueError(f"init must hold at least one number, but got {init!r}.")
@@ -105,7 +111,8 @@ def prepare(
         refuse_undeclared(declared, fit_dtypes(declared, example))
     kernel, example = unbound(logdensity, sampler or _Choice(), support).bind(example)
     if sampler is None:
-        kernel = kernel.with_sampler(default_sampler(kernel.target, example), example)
+        sampler = default_sampler(kernel.target, example)
+        kernel = kernel.with_sampler(sampler, example)
     positions = jax.tree.map(
         lambda x, e: x if x.dtype == e.dtype else x.astype(e.dtype), positions, example
     )
@@ -123,9 +130,10 @@ def prepare(
     on_accelerator = jax.default_backend() != "cpu"
     if engine == "auto" and on_accelerator and kernel.sampler.fills_device(kernel.target):
         engine = "scan"
-    shared_start = not carries_on and not _is_function(init)
-    start = Start(kernel, key, positions, count, memory)
-    return Setup(start, example, chains, warmup, shared_start, engine, devices, folder)
+    shared_start = not carries_on and draw is None
+    start = Start(kernel, key, positions, count, memory, draw=draw)
+    request = request or Request.of(sampler)
+    return Setup(start, example, chains, warmup, shared_start, engine, devices, folder, request)
 
 
 def _devices_in(mesh: Any) -> tuple[Any, ...]:
@@ -139,14 +147,18 @@ def _devices_in(mesh: Any) -> tuple[Any, ...]:
     return devices
 
 
-def _carried_on(earlier: Kernel, sampler: Sampler | None, support: PyTree) -> tuple[Any, PyTree]:
+def _carried_on(
+    earlier: Result, sampler: Sampler | None, support: PyTree
+) -> tuple[Sampler | None, Request | None, PyTree]:
     """What the user has left out comes from the earlier run, if that still has it."""
-    if not isinstance(earlier.sampler, Recalled):
-        tuned = earlier.sampler if sampler is None else sampler.adopt(earlier.sampler)
-        return tuned, earlier.target.support if support is None else support
-    if support is None and earlier.sampler.had_supports:
-        raise ValueError("A run from jm.load has no model. Give its support= again.")
-    return sampler, support
+    tuned, request = earlier.kernel.sampler, earlier.request
+    if isinstance(tuned, Recalled):
+        if support is None and tuned.had_supports:
+            raise ValueError("A run from jm.load has no model. Give its support= again.")
+        return sampler, None, support
+    if sampler is not None:
+        tuned, request = carried_on(sampler, request, tuned)
+    return tuned, request, earlier.kernel.target.support if support is None else support
 
 
 def example_of(positions: PyTree) -> PyTree:
@@ -173,17 +185,24 @@ def _is_function(init: Any) -> bool:
     return callable(init) and (wrapped or jax.tree_util.all_leaves([init]))
 
 
-def _fresh_chains(key: jax.Array, init: Any, chains: int) -> PyTree:
+def _staged_init(init: Any) -> Staged:
     if isinstance(init, Staged):
-        return _draw_starts(init, key, chains)
-    if _is_function(init):
-        draw = stage(lambda key: as_arrays(init(key), "What init returns"), random.example())
-        return _draw_starts(draw, key, chains)
+        return init
+    return stage(lambda key: as_arrays(init(key), "What init returns"), random.example())
+
+
+def _repeated(init: PyTree, chains: int) -> PyTree:
     position = as_arrays(init, "init")
     xp = namespace(position)
     return jax.tree.map(lambda x: xp.broadcast_to(xp.asarray(x), (chains, *x.shape)), position)
 
 
 @functools.partial(jax.jit, static_argnames="chains")
-def _draw_starts(draw: Staged, key: jax.Array, chains: int) -> PyTree:
-    return jax.vmap(lambda chain: draw(random.fold(key, _START_COUNT, chain)))(jnp.arange(chains))
+def _draw_starts(draw: Staged, key: jax.Array, chains: int, first: Any) -> PyTree:
+    numbers = first + jnp.arange(chains, dtype=np.int32)
+    return jax.vmap(lambda number: draw(random.fold(key, _START_COUNT, number)))(numbers)
+
+
+def draw_starts(draw: Staged, key: jax.Array, chains: int, batch: Any = 0) -> PyTree:
+    """A start for each chain. Batches after the first give further ones."""
+    return _draw_starts(draw, key, chains, namespace(batch).asarray(batch * chains, np.int32))

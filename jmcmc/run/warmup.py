@@ -10,17 +10,17 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jmcmc import engines
-from jmcmc.adaptation import rescue, windows
+from jmcmc.adaptation import extra_starts, rescue, windows
 from jmcmc.core import random
 from jmcmc.core.kernel import Kernel
-from jmcmc.core.pytree import PyTree, is_traced, select, take
+from jmcmc.core.pytree import PyTree, is_traced, namespace, select, take
 from jmcmc.core.sampler import Window
 from jmcmc.core.start import check_starts
 from jmcmc.core.state import Fault, State
 from jmcmc.run.devices import Devices
 from jmcmc.run.keeper import Keeper, Warm
 from jmcmc.run.progress import Report
-from jmcmc.run.setup import Setup
+from jmcmc.run.setup import Setup, draw_starts
 
 # Fractions of warm-up. Chains are spread once they have a scale, and rescued after they have had
 # time to come back, but early enough to forget it.
@@ -72,8 +72,15 @@ def warm_up(
     ends[1:] = np.pad(np.cumsum(lengths), (0, windows.MAX_WINDOWS - len(lengths)), "edge")
     usual = kernel.sampler.warmup_steps(kernel.target, setup.example, setup.chains)
     rows = windows.history_rows(setup.chains, kernel.target.dimension(setup.example), usual)
-    spreads = setup.shared_start and setup.chains > 1 and setup.warmup >= _SHORTEST_TO_SPREAD
-    spread_at = int(np.searchsorted(ends, _SPREAD_AT * setup.warmup)) if spreads else 0
+    is_long = setup.warmup >= _SHORTEST_TO_SPREAD
+    spreads = setup.shared_start and setup.chains > 1 and is_long
+    batches = (
+        extra_starts.batches(setup.chains) if is_long and _takes_extra_starts(setup, fresh) else 0
+    )
+    spread_at, extra_until = np.searchsorted(
+        ends, setup.warmup * np.array([_SPREAD_AT, extra_starts.SHARE])
+    ).tolist()
+    spread_at *= bool(spreads or batches)
     stops = range(len(lengths) + 1) if stepwise else sorted({0, spread_at, len(lengths)})
     # The target is passed apart, or each call would return a copy of the user's data.
     shared = devices.share((kernel.target, start.key, start.steps_taken, ends))
@@ -87,26 +94,76 @@ def warm_up(
         )
         return warm._replace(kernel=warm.kernel.replace(target=kernel.target))
 
-    def spread(warm: Warm, wanted: Any) -> tuple[State, Any]:
-        fresh, valid = placed(warm.spread, warm.states.memory)
-        return fresh.states, valid if wanted is True else valid & wanted
+    def moving(positions: PyTree, wanted: Any, warm: Warm) -> tuple[State, Any]:
+        there, valid = placed(positions, warm.states.memory)
+        return there.states, namespace((valid, wanted)).logical_and(valid, wanted)
+
+    def extra_positions(batch: Any) -> PyTree:
+        assert start.draw is not None
+        drawn = draw_starts(start.draw, start.key, setup.chains, batch + 1)
+        return jax.tree.map(
+            lambda x, e: x if x.dtype == e.dtype else x.astype(e.dtype), drawn, setup.example
+        )
+
+    def destinations(warm: Warm, extra: Any) -> tuple[PyTree, Any]:
+        """Where chains may move at `spread_at`, and which of them should."""
+        return extra_starts.relocated(_arrivals(warm), extra) if batches else (warm.spread, spreads)
 
     if is_traced(warm):
-        bounds = jnp.array([0, spread_at, len(lengths)], np.int32)
+        # One loop runs the extra starts and then both parts of warm-up, so that it compiles once.
+        firsts = jnp.array([0] * batches + [0, spread_at], np.int32)
+        lasts = jnp.array([extra_until] * batches + [spread_at, len(lengths)], np.int32)
 
-        def half(n: jax.Array, warm: Warm) -> Warm:
-            return stretch(warm, bounds[n], bounds[n + 1], spread(warm, (n == 1) & spreads))
+        def turn(n: jax.Array, carry: tuple[Warm, Any]) -> tuple[Warm, Any]:
+            warm, extra = carry
+            positions, wanted = destinations(
+                warm, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), extra)
+            )
+            is_extra = n < batches
+            if batches:
+                positions = select(is_extra, extra_positions(n), positions)
+            moved = moving(positions, is_extra | (wanted & (n > batches)), warm)
+            done = stretch(warm, firsts[n], lasts[n], moved)
+            if not batches:
+                return done, extra
+            extra = jax.tree.map(
+                lambda rows, row: rows.at[n].set(row, mode="drop"), extra, _arrivals(done)
+            )
+            return select(is_extra, warm, done), extra
 
-        warm = jax.lax.fori_loop(0, 2, half, warm)
+        blank = jax.tree.map(lambda x: jnp.zeros((batches, *x.shape), x.dtype), _arrivals(warm))
+        warm, _ = jax.lax.fori_loop(0, batches + 2, turn, (warm, blank if batches else None))
     else:
+
+        def extra_arrivals() -> extra_starts.Arrivals | None:
+            begun, found = fresh._replace(kernel=kernel), []
+            for batch in range(batches):
+                moved = moving(extra_positions(batch), True, begun)
+                done = stretch(begun, np.int32(0), np.int32(extra_until), moved)
+                found.append(_arrivals(done))
+            return jax.tree.map(lambda *parts: np.concatenate(parts), *found) if found else None
+
         for first, last in itertools.pairwise(stops[keeper.windows :]):
-            stay = warm.states, np.zeros(setup.chains, bool)
-            moved = spread(warm, True) if spreads and first == spread_at else stay
+            moved = warm.states, np.zeros(setup.chains, bool)
+            if spread_at and first == spread_at:
+                moved = moving(*destinations(warm, extra_arrivals()), warm)
             warm = stretch(warm, np.int32(first), np.int32(last), moved)
             report(int(ends[last] - ends[first]), warm.faults)
             keeper.add_windows(warm, last, int(ends[last]))
     tuned = devices.unpin(warm.kernel.sampler).end_tuning()
     return warm._replace(kernel=kernel.replace(sampler=tuned)), kernel
+
+
+def _takes_extra_starts(setup: Setup, fresh: Warm) -> bool:
+    """Whether there are more starts, whose chains could be compared. Tempering needs none."""
+    kernel, states = setup.start.kernel, fresh.states
+    if setup.start.draw is None or states.logdensity is None or states.memory is not None:
+        return False
+    return any(jax.tree.leaves(kernel.sampler.roams(kernel.target, setup.example)))
+
+
+def _arrivals(warm: Warm) -> extra_starts.Arrivals:
+    return extra_starts.Arrivals(warm.states.position, warm.spread, warm.states.logdensity)
 
 
 @functools.partial(jax.jit, static_argnames=("rows", "engine", "mesh"))

@@ -127,12 +127,6 @@ class Combinator(Sampler):
     def missing(self) -> list[str]:
         return [setting for part in self.samplers for setting in part.missing()]
 
-    def adopt(self, tuned: Sampler) -> Self:
-        if not isinstance(tuned, type(self)) or len(tuned.samplers) != len(self.samplers):
-            return self
-        pairs = zip(self.samplers, tuned.samplers, strict=True)
-        return self._with(part.adopt(earlier) for part, earlier in pairs)
-
     def warmup_steps(self, target: Target, position: PyTree, chains: int) -> int:
         pairs = self._each(target, position)
         return max(part.warmup_steps(*block[:2], chains) for part, block in pairs)

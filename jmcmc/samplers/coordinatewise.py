@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.pytree import PyTree, static, take
-from jmcmc.core.sampler import Sampler, Window, holds_functions, moves
+from jmcmc.core.sampler import Sampler, Window, holds_fresh_parts, moves
 from jmcmc.core.state import Info, State
 from jmcmc.core.support import real
 from jmcmc.core.target import Target
@@ -125,11 +125,9 @@ class Coordinatewise(Sampler):
         return self._any().missing()
 
     def adopt(self, tuned: Sampler) -> Self:
-        if not isinstance(tuned, Coordinatewise) or not self.missing() or not tuned.bound:
+        if not self.missing() or holds_fresh_parts(self):
             return self
-        if tuned.describe() != self.describe() or holds_functions(self):
-            return self
-        return tuned.replace(shuffle=self.shuffle)  # type: ignore[return-value]
+        return tuned  # type: ignore[return-value]
 
     def roams(self, target: Target, position: PyTree) -> PyTree:
         answers = [part.roams(*rest) for part, *rest in self._examples(target, position)]

@@ -66,9 +66,6 @@ class Gibbs(Combinator):
             )
         return super().bind(target, position)
 
-    def adopt(self, tuned: Sampler) -> Self:
-        return super().adopt(tuned) if getattr(tuned, "names", None) == self.names else self
-
 
 def _members(name: Hashable) -> tuple[Hashable, ...]:
     return name if isinstance(name, tuple) else (name,)

@@ -14,7 +14,7 @@ from jmcmc.adaptation import fisher
 from jmcmc.adaptation import metric as metrics
 from jmcmc.adaptation.step_size import UNSETTLED, StepTuner
 from jmcmc.core import random
-from jmcmc.core.pytree import PyTree, select, static, take
+from jmcmc.core.pytree import PyTree, is_traced, select, static, take
 from jmcmc.core.sampler import Window
 from jmcmc.core.state import Fault, State
 from jmcmc.core.target import Point, Target, float_dtype
@@ -88,33 +88,41 @@ class Hamiltonian(Unconstrained):
 
     step_size: Any
     metric: metrics.Metric | None
-    goal: Any
+    acceptance: Any
     form: str | None = static(None)
     tuning: tuple[str, ...] = static((), repr=False)
-    default_goal: ClassVar[float] = 0.85
+    default_acceptance: ClassVar[float] = 0.85
     tolerated_roughness: ClassVar[float] = 0.004
 
     def __init__(
         self, step_size: Any = None, *, metric: Any = None, acceptance: Any = None
     ) -> None:
-        form = metric if isinstance(metric, str) else None
-        if form is not None and form not in metrics.FORMS:
-            raise ValueError(
-                f"metric must be a covariance or one of {metrics.FORMS}, not {form!r}."
-            )
-        if form is not None:
-            metric = None
-        elif metric is not None:
-            metric = metrics.from_covariance(metric, "metric")
-        elif step_size is not None:
-            metric = metrics.from_covariance(1.0, "metric")  # A step size is in some fixed units.
-        goal = self.default_goal if acceptance is None else acceptance
-        if not 0 < goal < 1:
-            raise ValueError(f"acceptance must be between 0 and 1, but got {acceptance}.")
-        step_size = settings.positive_scalar(step_size, "step_size")
-        vars(self).update(
-            step_size=step_size, metric=metric, goal=np.float32(goal), form=form, tuning=()
-        )
+        vars(self).update(step_size=None, metric=None, acceptance=None, form=None, tuning=())
+        acceptance = self.default_acceptance if acceptance is None else acceptance
+        given = self.replace(step_size=step_size, metric=metric, acceptance=acceptance)
+        vars(self).update(vars(given))
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some settings changed. They are given as to the constructor."""
+        metric, step_size, goal = map(changes.get, ("metric", "step_size", "acceptance"))
+        if isinstance(metric, str):
+            if metric not in metrics.FORMS:
+                raise ValueError(
+                    f"metric must be a covariance or one of {metrics.FORMS}, not {metric!r}."
+                )
+            changes |= {"metric": None, "form": metric}
+        elif metric is not None and not isinstance(metric, metrics.Metric):
+            changes["metric"] = metrics.from_covariance(metric, "metric")
+        if step_size is not None:
+            changes["step_size"] = settings.positive_scalar(step_size, "step_size")
+            if metric is None and self.metric is None and self.form is None:
+                # A step size is in some fixed units.
+                changes["metric"] = metrics.from_covariance(1.0, "metric")
+        if goal is not None and not is_traced(goal):
+            if not 0 < goal < 1:
+                raise ValueError(f"acceptance must be between 0 and 1, but got {goal}.")
+            changes["acceptance"] = np.float32(goal)
+        return super().replace(**changes)
 
     def move(self, key: jax.Array, target: Target, state: State, manner: Manner) -> Trial:
         """One trajectory from `state`, and the choice of where to stay."""
@@ -207,7 +215,7 @@ class Hamiltonian(Unconstrained):
         state, acceptance, rough = self.move(key, target, state, manner)
         tuner = notes.tuner
         if "step_size" in self.tuning:
-            tuner = tuner.update(acceptance, self.goal)
+            tuner = tuner.update(acceptance, self.acceptance)
         settled = window.start >= UNSETTLED
         rough, seen = notes.rough + (settled & rough), notes.seen + settled
         return state, Notes(
@@ -232,9 +240,9 @@ class Hamiltonian(Unconstrained):
                 step_size = jnp.where(restart, _first_step(notes.gradient.shape[1]), step_size)
             roughness = notes.rough.sum() / jnp.maximum(notes.seen.sum(), 1)
             # Each window that finds rough ground halves the rejections that are aimed for.
-            careful = jnp.maximum(self.goal, jnp.minimum((1 + self.goal) / 2, 0.95))
-            goal = jnp.where(roughness > self.tolerated_roughness, careful, self.goal)
-            new = new.replace(step_size=step_size, goal=goal)
+            careful = jnp.maximum(self.acceptance, jnp.minimum((1 + self.acceptance) / 2, 0.95))
+            goal = jnp.where(roughness > self.tolerated_roughness, careful, self.acceptance)
+            new = new.replace(step_size=step_size, acceptance=goal)
         return new.pool_length(estimate, notes, window), notes._replace(tuner=tuner)
 
     def pool_length(self, estimate: fisher.Estimate, notes: Notes, window: Window) -> Self:

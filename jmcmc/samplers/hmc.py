@@ -171,7 +171,7 @@ class HMC(Hamiltonian):
         # which shorter steps would not mend.
         explained = size**2 / 8 * path.push
         blocked = ~(path.error <= _UNEXPLAINED * explained) & (path.worst <= DIVERGENCE)
-        weight = jnp.where(blocked, (1 - self.goal) / _TOLERATED_BLOCKING, 1)
+        weight = jnp.where(blocked, (1 - self.acceptance) / _TOLERATED_BLOCKING, 1)
         return 1 - weight * rejection, (path.worst > ROUGH_ERROR) & ~blocked
 
     def unset(self) -> tuple[str, ...]:
@@ -201,7 +201,9 @@ class HMC(Hamiltonian):
         if self.repeats is None:
             return new
         work = self.leap_cost * len(notes.gradient) * jnp.ceil(new.length / self.step_size)
-        return new.replace(repeats=trajectory.repeats(length, work, self.goal > self.default_goal))
+        return new.replace(
+            repeats=trajectory.repeats(length, work, self.acceptance > self.default_acceptance)
+        )
 
     def end_tuning(self) -> Self:
         return super().end_tuning().replace(leap_cost=0)
@@ -251,7 +253,7 @@ class MALA(HMC):
     The proposal is x + step_size**2 / 2 * gradient + step_size * noise. Arguments are as for `HMC`.
     """
 
-    default_goal: ClassVar[float] = 0.574
+    default_acceptance: ClassVar[float] = 0.574
     tolerated_roughness: ClassVar[float] = 1.0
 
     def __init__(

@@ -110,9 +110,10 @@ class RatioMetropolis(Sampler):
         return ["RatioMetropolis's scale"] * (self.scale is None and self.max_scale is not None)
 
     def adopt(self, tuned: Sampler) -> Self:
-        if not self.missing() or not isinstance(tuned, RatioMetropolis) or tuned.scale is None:
+        if not self.missing() or not isinstance(tuned, RatioMetropolis):
             return self
-        return self.replace(scale=tuned.scale)
+        xp = namespace((tuned.scale, self.max_scale))
+        return self.replace(scale=xp.minimum(tuned.scale, self.max_scale).astype(tuned.scale.dtype))
 
     def begin_tuning(self, target: Target, position: PyTree) -> Self:
         if not self.missing():

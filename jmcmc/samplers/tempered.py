@@ -13,7 +13,7 @@ from jmcmc.core.sampler import (
     Sampler,
     Window,
     check_sampler,
-    holds_functions,
+    holds_fresh_parts,
     moves,
 )
 from jmcmc.core.state import State
@@ -149,21 +149,12 @@ class Tempered(ReplicaExchange):
         return ["Tempered's rungs"] * (self.betas is None) + self.sampler.missing()
 
     def adopt(self, tuned: Sampler) -> Self:
-        if (
-            not isinstance(tuned, Tempered)
-            or self.betas is not None
-            or self.rungs not in (None, tuned.rungs)
-            or (self.reference is None) != (tuned.reference is None)
-        ):
+        if not self.missing() or not isinstance(tuned, Tempered):
             return self
-        adopted = self.replace(betas=tuned.betas, rungs=tuned.rungs)
-        if self.paced:
-            adopted = adopted.replace(scans=tuned.scans)
-        if self.leap:
-            adopted = adopted.replace(leaps=tuned.leaps)
-        if not self.sampler.missing() or self.sampler.adopt(tuned.sampler).missing():
-            return adopted
-        if holds_functions(self.sampler):
+        adopted = self.replace(rungs=tuned.rungs, scans=tuned.scans, leaps=tuned.leaps)
+        if self.betas is None:
+            adopted = adopted.replace(betas=tuned.betas)
+        if not self.sampler.missing() or holds_fresh_parts(self.sampler):
             return adopted
         return adopted.replace(sampler=tuned.sampler, stacked=tuned.stacked)
 
