@@ -12,6 +12,7 @@ from jmcmc.core.errors import SamplingError
 from jmcmc.core.kernel import Kernel
 from jmcmc.core.pytree import PyTree, as_arrays, entry_name, take
 from jmcmc.core.sampler import Sampler, moves
+from jmcmc.core.scans import stable_scan
 from jmcmc.run import health
 from jmcmc.run.execute import run
 from jmcmc.run.measure import side_by_side
@@ -22,6 +23,7 @@ from jmcmc.samplers.conditional import Conditional
 _MOST_PAIRED = 12
 
 
+@stable_scan()
 def check_invariance(
     key: Any,
     kernel: Kernel,
@@ -99,6 +101,7 @@ def check_invariance(
     return p_value
 
 
+@stable_scan()
 def check_conditionals(
     key: Any,
     logdensity: Any,

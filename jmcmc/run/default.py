@@ -71,7 +71,7 @@ def _maker(target: Target, position: PyTree, number: int, support: Any) -> Maker
     if isinstance(support, Permutation):
         return Permute
     if not support.is_discrete:
-        slopes = _slopes(target.logdensity.program)
+        slopes = differentiable_leaves(target.logdensity.program)
         # A flat density on a constrained leaf still has the Jacobian's gradient.
         is_smooth = slopes is not None and (slopes[number] or not isinstance(support, Real))
         return HMC if is_smooth else Metropolis
@@ -94,7 +94,7 @@ def _entry_by_entry() -> Sampler:
 
 
 @functools.lru_cache(maxsize=256)
-def _slopes(program: Program) -> tuple[bool, ...] | None:
+def differentiable_leaves(program: Program) -> tuple[bool, ...] | None:
     """For each leaf, whether the gradient can be other than zero. `None` if there is none."""
     inputs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in program.closed.in_avals]
     data, leaves = inputs[: -program.inputs.num_leaves], inputs[-program.inputs.num_leaves :]

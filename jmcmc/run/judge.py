@@ -11,7 +11,7 @@ from jmcmc.core.kernel import Kernel
 from jmcmc.core.pytree import PyTree, is_float, is_traced
 from jmcmc.core.staging import Staged
 from jmcmc.core.state import Fault
-from jmcmc.run import health, measure, probes
+from jmcmc.run import health, immobile, measure, probes
 from jmcmc.run.keeper import Drawn, Warm, first
 from jmcmc.run.plan import Plan
 from jmcmc.run.result import Layout, Result
@@ -28,9 +28,14 @@ class Ending(NamedTuple):
 
 
 def result(
-    ending: Ending, setup: Setup, plan: Plan, keep: Staged | None, placing: Kernel
+    ending: Ending,
+    setup: Setup,
+    plan: Plan,
+    keep: Staged | None,
+    placing: Kernel,
+    earlier: tuple[health.Check, ...] = (),
 ) -> Result:
-    """`placing` is the kernel that the chains were started with."""
+    """`placing` is the kernel that started the chains. `earlier` are checks made already."""
     warm, drawn, records, count = ending
     states, running = drawn.states, drawn.running
     faults = warm.faults | setup.start.faults
@@ -40,27 +45,32 @@ def result(
     if running is not None and not is_traced(running):
         running = diagnostics.running.resize(running, count)
     statistics = measure.statistics(records and records[0], running, anchor, setup.ranked)
+    visited = [warm.anchor, warm.states.position, states.position]
+    findings = immobile.examine(warm.kernel.target, keep, visited[::-1], statistics.sd)
     evidence = health.Evidence(
         warm.kernel,
         setup.example,
         states,
         drawn.tally,
         statistics,
-        [warm.anchor, warm.states.position, states.position],
+        visited,
         faults,
         warm.restarted,
         _continuous(warm.kernel, setup.example, plan.shape, keep),
         count * plan.thin,
         np.concatenate([np.full(x.size, not is_float(x)) for x in jax.tree.leaves(plan.shape)]),
+        setup.start.positions,
+        count,
+        findings.unused,
     )
-    checks = health.assess(evidence)
+    checks = health.assess(evidence, earlier + findings.checks)
     if count < plan.draws:
         text = f"The run was interrupted after {count:,} of {plan.draws:,} draws."
         checks = (stated("interrupted", health.DOUBTFUL, text), *checks)
-    judged = _result(ending, plan, statistics, checks)
+    judged = _result(ending, plan, statistics, checks).replace(keep=keep, request=setup.request)
     if is_traced(checks):
         return _blanked(judged)
-    return probes.follow_up(judged, placing, setup.start.key)
+    return probes.follow_up(judged, placing, setup.start.key, warm.states.position)
 
 
 def before_failure(ending: Ending, plan: Plan) -> Result | None:

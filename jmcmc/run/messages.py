@@ -6,9 +6,10 @@ import jax
 import numpy as np
 
 from jmcmc.core.pytree import describe, entry_name, take
-from jmcmc.core.sampler import moves
+from jmcmc.core.sampler import Sampler, moves
 from jmcmc.core.seal import frozen
 from jmcmc.run.health import Check
+from jmcmc.samplers.exchange import ReplicaExchange
 
 _FLOAT64 = 'use float64, with jax.config.update("jax_enable_x64", True)'
 _IMPROPER = "The target looks improper: give it a proper prior, or bounds with support=."
@@ -61,8 +62,8 @@ _SENTENCES = {
     ),
     "AT_EDGE": (
         "{share:.2%} of steps ended within rounding of a support's boundary, or at integers too "
-        "large for floats to tell apart. Sample that leaf on a log or logit scale, centre it, or "
-        f"{_FLOAT64}."
+        "large for their dtype or for floats. Sample that leaf on a log or logit scale, centre "
+        f"it, or {_FLOAT64}."
     ),
     "mismatch": (
         "The Conditional{block} disagrees with the log-density, by {score:.0f} standard errors. "
@@ -77,7 +78,8 @@ _SENTENCES = {
         f"moves. Drop its constant terms, or {_FLOAT64}."
     ),
     "coarse position": (
-        f"{{entry}} moves by no more than the spacing of floats. Centre it near 0, or {_FLOAT64}."
+        "{entry} varies by little more than the spacing of floats, in it or in its unconstrained "
+        f"coordinate. Centre it near 0, bring any distant bound closer, or {_FLOAT64}."
     ),
     "overflow": f"{{entry}} has run off to the largest floats. {_IMPROPER}",
     "improper": f"The density does not fall off as {{entry}} goes to infinity. {_IMPROPER}",
@@ -90,11 +92,12 @@ _SENTENCES = {
     "unmixed": (
         "R-hat is {rhat:.3f} for {quantity}, over the limit of {limit:.3f} ({count} such in all): "
         "the chains do not agree, chain {chain} least. Run longer or reparameterise. If they are "
-        "in separate modes, sample with jm.Tempered."
+        "in separate modes, {across_modes}."
     ),
     "stuck": (
         "{quantity} differs between chains but never changes within one ({count} such in all). Use "
-        "moves that lead from one such value to another, or sample with jm.Tempered."
+        "moves that lead from one such value to another. If those are improbable but not "
+        "impossible, {across_modes}."
     ),
     "drifting": (
         "The chains are too short to agree on {quantity}, and have not settled: from before their "
@@ -102,8 +105,43 @@ _SENTENCES = {
         "reparameterise."
     ),
     "few": (
-        "The effective sample size of {quantity} is {ess:.0f}, and it takes {needed} to trust the "
-        "estimates. Take more draws or chains, or reparameterise."
+        "The {part} effective sample size of {quantity} is {ess:.0f}, and it takes {needed} to "
+        "trust the estimates. Take more draws or chains, or reparameterise."
+    ),
+    "short": (
+        "With draws={draws:.0f}, the run is too short to show that the chains have converged, "
+        "however well they mix. Take at least {least:.0f} draws a chain."
+    ),
+    "heavy tail": (
+        "{quantity} has heavy tails ({count} such in all), which the sampler explores slowly: its "
+        "effective sample size is {ess:.0f}, and its sd needs {needed:.0f}. The sd may be well "
+        "short, though central quantiles are sound. Sample with thin={thin:.0f}, or record a "
+        "bounded or log-scale function of it with keep=."
+    ),
+    "blocked": (
+        "{entry} never changed, and every change to it alone is impossible, as under a fixed sum. "
+        "Give a move that changes several entries at once, with jm.Metropolis(propose=...), or sum "
+        "them out. If it can have only this value, say so with jm.integer(low, high), whose bounds "
+        "may be arrays."
+    ),
+    "unchanged": (
+        "{entry} hardly ever changed, though the density gives another value good odds. Check that "
+        "the sampler proposes that value, or take more draws."
+    ),
+    "unweighed": (
+        "{entry} hardly ever changed, but another value is probable once other entries change with "
+        "it, as in a spike-and-slab prior. The run cannot weigh the two. Sum the entry out, or "
+        "give a move that changes them together, with jm.MetropolisHastings."
+    ),
+    "constant": (
+        "{entry} never changed, nor did the rest of its leaf, and with no JAX log-density nothing "
+        "shows that it is certain. Check that the sampler can change it. If it is meant to be "
+        "constant, take it out of the position."
+    ),
+    "collapsed": (
+        "The step size for {entry} collapsed in warm-up: moves are accepted, but go nowhere. That "
+        "happens if the log-density or log ratio is noisy, so that no step is short enough to "
+        "reach the target acceptance. Remove the noise, or give the scale yourself."
     ),
     "rough sd": (
         "The sd of {quantity} has a standard error of about {error:.0%} ({count} such in all). "
@@ -111,11 +149,20 @@ _SENTENCES = {
     ),
     "apart": (
         "The draws of {quantity} in chain {chain} lie apart from all the others: it is stuck, or "
-        "has found another mode. For several modes, sample with jm.Tempered."
+        "has found another mode. For several modes, {across_modes}."
     ),
     "frozen": "{quantity} is frozen in chain {chain}: it has one value in all the draws.",
     "copies": "All chains are the same. Check that your functions use the key that they are given.",
 }
+
+
+def _across_modes(sampler: Sampler) -> str:
+    """Advice that this sampler can take."""
+    if isinstance(sampler, ReplicaExchange):
+        return "give jm.Tempered more rungs or a reference, or warm up for longer"
+    if sampler.reads_target:
+        return "sample with jm.Tempered"
+    return "add a move that jumps between them"
 
 
 def sentence(check: Check, result: Any) -> str:
@@ -134,6 +181,10 @@ def sentence(check: Check, result: Any) -> str:
         parts = [(name, part.describe()) for name, part, _ in moves(result.kernel.sampler)]
         names = [f"{kind} (block {name})" if name else kind for name, kind in parts]
         details["move"] = [*names, "Warm-up"][details["move"]]
+    if "tail" in details:
+        details["part"] = "tail" if details["tail"] else "bulk"
+    if check.topic in ("unmixed", "stuck", "apart"):
+        details["across_modes"] = _across_modes(result.kernel.sampler)
     details["block"] = f" of block {check.block}" if check.block else ""
     details["witness"] = ""
     if check.topic == "NAN_PROPOSAL" and result.tally.witness:

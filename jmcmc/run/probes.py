@@ -8,7 +8,7 @@ import numpy as np
 from jmcmc.core import random
 from jmcmc.core.blackbox import boxes_in
 from jmcmc.core.kernel import Kernel
-from jmcmc.core.pytree import take
+from jmcmc.core.pytree import PyTree, take
 from jmcmc.core.support import Real
 from jmcmc.run.health import Check
 from jmcmc.run.result import Result
@@ -18,15 +18,18 @@ _MOST_PROBED = 16
 _DISTANCES = np.array([1e3, 1e6, 1e9])
 
 
-def follow_up(result: Result, placing: Kernel, key: jax.Array) -> Result:
-    """`result`, with a NaN proposal located and an improper target named, where there are any."""
+def follow_up(result: Result, placing: Kernel, key: jax.Array, first: PyTree) -> Result:
+    """`result`, with any NaN proposal located and any improper target named.
+
+    `first` is where the chains were before their first draw.
+    """
     checks = []
     for check in result.checks:
         if check.topic == "NAN_PROPOSAL" and check.failed and result.tally.witness:
             result, located = _locate_nan(result, key, int(check.details["chain"]))
             check = check.replace(details={**check.details, "located": np.bool_(located)})
         if check.topic == "improper" and not result.ok and result.state.logdensity is not None:
-            check = _find_flat(result, placing, check)
+            check = _find_flat(result, placing, check, first)
         checks.append(check)
     return result.replace(checks=tuple(checks))
 
@@ -57,7 +60,7 @@ def _locate_nan(result: Result, key: jax.Array, chain: int) -> tuple[Result, boo
     return result.replace(tally=result.tally.replace(witness=(positions, counts))), bool(found)
 
 
-def _find_flat(result: Result, placing: Kernel, check: Check) -> Check:
+def _find_flat(result: Result, placing: Kernel, check: Check, first: PyTree) -> Check:
     """Look far out along the entries that wandered most. A proper density has fallen off there."""
     if boxes_in(placing):
         return check  # A simulator may never return from so far away.
@@ -75,6 +78,8 @@ def _find_flat(result: Result, placing: Kernel, check: Check) -> Check:
             for support, leaf in zip(supports, leaves, strict=True)
         ]
     )
+    ends = zip(leaves, jax.device_get(jax.tree.leaves(first)), strict=True)
+    sizes *= np.concatenate([(now != then).any(0).ravel() for now, then in ends])  # Not padding.
     firsts = np.cumsum([0, *(leaf[0].size for leaf in leaves)])
 
     def holds_up(entry: int, distance: float) -> bool:

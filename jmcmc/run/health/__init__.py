@@ -16,14 +16,39 @@ __all__ = ["DOUBTFUL", "INVALID", "NOTABLE", "Check", "Evidence", "assess"]
 # Past this many chain means, fetching them costs more than judging them where they are.
 _MOST_ON_HOST = 2**17
 _MOST_DISCRETE_VALUES = 2**20
+_POOR_MIXING = ("unmixed", "few", "apart", "heavy tail")
+# What each cause leads to. Their advice would not work, so only the cause is reported.
+_SYMPTOMS = {
+    "blocked": ("idle", "copies"),
+    "collapsed": ("short", "stuck", "still", "frozen", *_POOR_MIXING),
+    "short": _POOR_MIXING,
+    "few": ("heavy tail",),
+}
 
 
-def assess(evidence: Evidence) -> tuple[Check, ...]:
-    """Every check, failed or not. Which checks there are depends only on shapes and samplers."""
+def assess(evidence: Evidence, known: tuple[Check, ...]) -> tuple[Check, ...]:
+    """Every check, failed or not. Which checks there are depends only on shapes and samplers.
+
+    `known` are those made already. A check passes if a failed one would explain it better.
+    """
+    checks = list(known + _assess(evidence))
+    for cause, symptoms in _SYMPTOMS.items():
+        for explained in [check.failed for check in checks if check.topic == cause]:
+            if is_traced(explained) or explained:
+                checks = [
+                    c.replace(failed=c.failed & ~explained) if c.topic in symptoms else c
+                    for c in checks
+                ]
+    return tuple(checks)
+
+
+def _assess(evidence: Evidence) -> tuple[Check, ...]:
     evidence = evidence._replace(
         visited=[_leaves_to_read(evidence, positions) for positions in evidence.visited],
         states=evidence.states.replace(position=None),
+        starts=_leaves_to_read(evidence, evidence.starts),
         steps=np.float32(evidence.steps),
+        draws=np.float32(evidence.draws),
     )
     if is_traced(evidence):
         return _checks(jnp, evidence)

@@ -31,9 +31,12 @@ class Evidence(NamedTuple):
 
     Attributes:
         visited: every chain's position at the anchor, before the first draw, and at the last.
+        starts: every chain's position before warm-up.
         faults: each chain's `Fault` bits from outside the tally.
         continuous: which recorded quantities are continuous leaves, and so should never repeat.
         integers: which recorded quantities have an integer or boolean dtype.
+        draws: how many each chain recorded.
+        unused: whether the continuous entries that never moved are read by nothing.
     """
 
     kernel: Kernel
@@ -47,6 +50,9 @@ class Evidence(NamedTuple):
     continuous: np.ndarray
     steps: Any
     integers: np.ndarray
+    starts: PyTree
+    draws: Any
+    unused: Any
 
 
 def check(topic: str, severity: str, failed: Any, block: str = "", **details: Any) -> Check:

@@ -28,6 +28,11 @@ _FALSE_ALARM, _FALSE_DRIFT = 0.01, 0.001
 _TOLERATED_BIAS = 0.05  # in sds
 _NOTABLE_SD_ERROR, _TOLERATED_SD_ERROR = 0.05, 0.1
 _LONG_CHAIN = 200
+# A heavy tail is this wide, and grows faster than an exponential one by more than chance. These
+# were set on runs of Student's t(3), which should fail, and of Laplace's law, which should not.
+_WIDE_TAIL, _FALSE_TAIL, _TAIL_GROWTH_NOISE = 4.7, 0.3, 3.8
+# It passes with this share of the draws' number as its ESS, or with enough for t(3)'s sd.
+_NEARLY_INDEPENDENT, _ESS_FOR_HEAVY_TAILS = 0.7, 10_000
 
 
 def checks(xp: Any, evidence: Evidence) -> Iterator[Check]:
@@ -51,7 +56,8 @@ def checks(xp: Any, evidence: Evidence) -> Iterator[Check]:
         unmixed = high & ~excused
         yield _drifting(xp, evidence, high & excused)
     yield from _disagreeing(xp, stats, between, unmixed, limit)
-    yield from _sizes(xp, evidence, weight)
+    yield from _sizes(xp, evidence, weight, unmixed)
+    yield _heavy_tail(xp, evidence)
     if chains > 1:
         yield _apart(xp, evidence, between, unmixed)
         yield from _degenerate(evidence)
@@ -122,13 +128,23 @@ def _largest_drift(xp: Any, before: list[Any], after: list[Any]) -> Any:
     return xp.where(score > _deviate(_FALSE_DRIFT / 2, len(score)), size, 0).max()
 
 
-def _sizes(xp: Any, evidence: Evidence, weight: Any) -> Iterator[Check]:
+def _sizes(xp: Any, evidence: Evidence, weight: Any, unmixed: Any) -> Iterator[Check]:
     stats = evidence.statistics
     ess = xp.minimum(stats.ess_bulk, stats.ess_tail)
     needed = np.int32(min(max(_ESS_PER_CHAIN * len(stats.chain_mean), _ESS_LEAST), _ESS_ENOUGH))
     few = (stats.sd != 0) & ~(ess >= needed * weight)
     worst = _highest(xp, 1 / ess, few)
-    yield check("few", DOUBTFUL, few.any(), quantity=worst, ess=ess[worst], needed=needed)
+    tail = stats.ess_tail[worst] < stats.ess_bulk[worst]
+    yield check(
+        "few", DOUBTFUL, few.any(), quantity=worst, ess=ess[worst], needed=needed, tail=tail
+    )
+
+    # Even independent draws would fail, so the failures say nothing about the sampler.
+    chains = len(stats.chain_mean)
+    total, undefined = chains * evidence.draws, evidence.draws < diagnostics.FEWEST_DRAWS
+    least = xp.maximum(xp.ceil(needed / chains), diagnostics.FEWEST_DRAWS)
+    short = (few | unmixed).any() & ((total < needed) | undefined)
+    yield check("short", DOUBTFUL, short, draws=evidence.draws, least=least)
 
     # Only a note: exact draws have this error too, and the runs that miss a tail understate it.
     error = xp.sqrt((stats.kurtosis - 1) / (4 * ess))
@@ -137,6 +153,21 @@ def _sizes(xp: Any, evidence: Evidence, weight: Any) -> Iterator[Check]:
     yield check(
         "rough sd", NOTABLE, rough.any(), quantity=worst, error=error[worst], count=rough.sum()
     )
+
+
+def _heavy_tail(xp: Any, evidence: Evidence) -> Check:
+    """A sampler that is slow in a heavy tail cuts it short, understating the sd and its error."""
+    stats = evidence.statistics
+    ess, total = xp.minimum(stats.ess_bulk, stats.ess_tail), len(stats.chain_mean) * evidence.draws
+    chance = _deviate(_FALSE_TAIL, len(ess)) * _TAIL_GROWTH_NOISE / xp.sqrt(ess)
+    heavy = (stats.tail_width > _WIDE_TAIL) & (stats.tail_growth > 1 + chance)
+    heavy &= xp.isfinite(stats.tail_width) & ~evidence.integers
+    needed = xp.minimum(_NEARLY_INDEPENDENT * total, _ESS_FOR_HEAVY_TAILS)
+    failed = heavy & (ess < needed)
+    worst = _highest(xp, 1 / ess, failed)
+    thin = xp.ceil(2 * total / ess[worst] * evidence.steps / evidence.draws)
+    details = {"ess": ess[worst], "needed": needed, "count": failed.sum(), "thin": thin}
+    return check("heavy tail", DOUBTFUL, failed.any(), quantity=worst, **details)
 
 
 def _apart(xp: Any, evidence: Evidence, between: Any, unmixed: Any) -> Check:

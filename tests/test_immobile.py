@@ -1,0 +1,163 @@
+"""Entries that never change: not `ok` unless something shows that they are certain."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy import stats
+
+import jmcmc as jm
+from tests.checks import assert_mean, doubtful, key
+
+BIT = jm.integer(0, 1)
+TWO_OF_FIVE = np.array([1, 1, 0, 0, 0])
+
+
+def problems(result):
+    assert not result.ok
+    return " ".join(result.problems)
+
+
+def require(condition):
+    return jnp.where(condition, 0.0, -np.inf)
+
+
+def two_of_five(z):
+    return require(z.sum() == 2)
+
+
+def swap(key, z):
+    pair = jax.random.choice(key, len(z), (2,), replace=False)
+    return z.at[pair].set(z[pair[::-1]])
+
+
+@pytest.mark.quick
+def test_bits_with_a_fixed_sum_are_not_ok_until_the_advice_is_taken():
+    stuck = doubtful(key(), two_of_five, TWO_OF_FIVE, support=BIT)
+    assert "every change to it alone is impossible" in problems(stuck)
+    moved = jm.sample(key(), two_of_five, TWO_OF_FIVE, jm.Metropolis(propose=swap), support=BIT)
+    assert_mean(moved.draws, 0.4, 0.1)
+
+
+def test_the_verdict_on_a_fixed_sum_holds_under_jit_with_keep_and_beside_moving_entries():
+    def logdensity(p):
+        return two_of_five(p["z"][:5]) + stats.norm.logpdf(p["x"], p["z"][0])
+
+    init = {"z": np.append(TWO_OF_FIVE, [0, 0]), "x": 0.0}
+
+    def sample(key):
+        return doubtful(key, logdensity, init, support={"z": BIT}, keep=lambda p: p["x"])
+
+    assert "alone is impossible" in problems(jax.jit(sample)(key()))
+
+
+def test_counts_with_a_fixed_sum_are_named_as_that():
+    def logdensity(n):
+        return stats.poisson.logpmf(n, np.array([2.0, 8, 20])).sum() + require(n.sum() == 30)
+
+    text = problems(doubtful(key(), logdensity, np.full(3, 10), support=jm.integer(0)))
+    assert "alone is impossible" in text and "smaller" not in text
+
+
+@pytest.mark.parametrize(
+    "logdensity",
+    [
+        lambda z: -50.0 * (z.sum() - 2) ** 2,
+        lambda z: -50.0 * (abs(jnp.diff(z)) != np.array([0, 1, 0, 0])).sum(),
+    ],
+    ids=["a sum", "a chain of ties"],
+)
+def test_a_constraint_made_of_penalties_is_not_ok(logdensity):
+    result = doubtful(key(), logdensity, TWO_OF_FIVE, support=BIT)
+    assert "once other entries change with it" in problems(result)
+
+
+@pytest.mark.parametrize("size, spike", [(1, 1e-4), (4, 1e-3)])
+def test_spike_and_slab_is_right_or_not_ok(size, spike):
+    def logdensity(p):
+        return stats.norm.logpdf(p["b"], 0, jnp.where(p["z"], 1, spike)).sum()
+
+    for seed in range(20):
+        init = {"z": seed % 2 == 1, "b": np.full(size, seed % 2 * 0.7)}
+        result = doubtful(key(seed), logdensity, init)
+        assert not result.ok or abs(result.mean["z"] - 0.5) < 0.1
+
+
+def test_an_effect_that_the_data_leave_no_doubt_about_is_ok():
+    def logdensity(p):
+        prior = stats.norm.logpdf(p["b"], 0, jnp.where(p["z"], 1, 1e-4))
+        return prior + stats.norm.logpdf(1.5, p["b"], 0.1)
+
+    assert jm.sample(key(), logdensity, {"z": True, "b": 1.0}).mean["z"] == 1
+
+
+@pytest.mark.parametrize("gap, size", [(4, 300), (7, 30), (30, 30)])
+def test_labels_of_separate_clusters_are_certain(gap, size):
+    y = np.random.default_rng(0).normal(size=size) + gap * (np.arange(size) % 3 == 0)
+
+    def logdensity(p):
+        prior = stats.norm.logpdf(p["mean"], 0, 30).sum() + stats.expon.logpdf(p["sd"])
+        return prior + stats.norm.logpdf(y, p["mean"][p["z"]], p["sd"]).sum()
+
+    init = {"mean": [0.0, gap], "sd": 1.0, "z": (y > gap / 2).astype(int)}
+    support = {"mean": jm.ordered, "sd": jm.positive, "z": BIT}
+    for seed in range(5):
+        assert jm.sample(key(seed), logdensity, init, support=support).ok
+
+
+def test_states_that_the_data_force_are_certain_even_at_one_remove():
+    # Animals seen at a later visit were alive at all earlier ones, whether seen then or not.
+    seen = np.array([[0, 0, 1, 0], [1, 0, 0, 0], [0, 0, 0, 1], [0, 1, 0, 0]] * 3)
+
+    def logdensity(p):
+        alive = p["alive"]
+        before = jnp.pad(alive[:, :-1], ((0, 0), (1, 0)), constant_values=1)
+        survival = stats.bernoulli.logpmf(alive, before * p["survival"])
+        return (survival + stats.bernoulli.logpmf(seen, alive * 0.4)).sum()
+
+    init = {"alive": np.ones(seen.shape, int), "survival": 0.5}
+    support = {"alive": BIT, "survival": jm.interval(0, 1)}
+    result = jm.sample(key(), logdensity, init, support=support, thin=2)
+    assert (result.mean["alive"][2] == 1).all() and 0 < result.mean["alive"][1, 1] < 1
+
+
+def test_a_bit_that_is_tied_to_the_sign_of_a_real_number_is_not_certain():
+    def logdensity(p):
+        return stats.norm.logpdf(p["x"], 0.5) + require(p["z"] == (p["x"] > 0))
+
+    assert "alone is impossible" in problems(doubtful(key(), logdensity, {"z": True, "x": 1.0}))
+
+
+def test_a_rare_entry_is_ok_under_a_sampler_that_is_seen_to_move_pairs():
+    def logdensity(z):
+        return two_of_five(z) - 30.0 * z[4]
+
+    result = jm.sample(
+        key(), logdensity, TWO_OF_FIVE, jm.Metropolis(propose=swap), support=BIT, thin=4
+    )
+    assert result.mean[4] == 0
+
+
+def test_an_entry_that_the_sampler_never_proposes_to_change_is_not_ok():
+    sampler = jm.Metropolis(propose=lambda key, z: z.at[0].set(jax.random.bernoulli(key)))
+    result = doubtful(key(), lambda z: 0.3 * z.sum(), np.zeros(2, bool), sampler)
+    assert "x[1] hardly ever changed, though the density" in problems(result)
+
+
+def test_with_no_density_a_leaf_that_never_changes_is_not_ok():
+    sampler = jm.Conditional(lambda key, p: {"x": jax.random.normal(key), "k": p["k"]})
+    assert "k never changed" in problems(doubtful(key(), None, {"x": 0.0, "k": 3}, sampler))
+
+
+def test_padding_raises_no_alarm_unless_something_reads_it():
+    sampler = jm.Metropolis(propose=lambda key, x: x.at[0].add(2 * jax.random.normal(key)))
+
+    def sample(logdensity, keep):
+        return doubtful(key(), logdensity, np.array([0.0, 5, 5]), sampler, keep=keep, thin=4)
+
+    def first(x):
+        return stats.norm.logpdf(x[0], 2)
+
+    assert sample(first, lambda x: x[0]).ok
+    assert "x[1] never moved" in problems(sample(first, lambda x: x[0] + x[2]))
+    assert "x[1] never moved" in problems(sample(lambda x: first(x - x[1]), lambda x: x[0]))
