@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.pytree import is_traced, namespace
+from jmcmc.core.scans import stable_scan
 
 Array = Any  # NumPy's or JAX's
 DENSE_STATES = 2048  # A sparse matrix of up to this many states is solved as a dense one.
@@ -42,6 +43,7 @@ def numeric(function: Callable[..., Any]) -> Callable[..., Any]:
     return either
 
 
+@stable_scan()
 def loop(count: int, body: Callable[[Any, Any], Any], state: Any) -> Any:
     """`state = body(index, state)` for each index below `count`."""
     if is_traced(state):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jmcmc import engines
+from jmcmc.core.scans import stable_scan
 from jmcmc.diagnostics.backend import TRACED
 
 _MOST_STATES = 16
@@ -23,6 +24,7 @@ def with_shortcut(solve: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Arra
         return TRACED.in_blocks(jax.vmap(solve), matrices, axis=0, width=width)
 
     @batchable.def_vmap
+    @stable_scan()
     def solve_batch(_size: int, _mapped: list[bool], matrices: jax.Array) -> tuple[jax.Array, bool]:
         if matrices.shape[-1] > _MOST_STATES or not matrices.size:
             return jax.vmap(solve)(matrices), True

@@ -1,7 +1,7 @@
 """`MarkovChain`: it checks arguments, translates labels, and hands the arithmetic on."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,27 +12,38 @@ from jax.typing import ArrayLike
 from jmcmc.core import random
 from jmcmc.core.pytree import is_traced, namespace, static
 from jmcmc.core.seal import sealed
-from jmcmc.markov import checks, constructions, dense, fitting, powers, simulation
+from jmcmc.markov import (
+    arguments,
+    checks,
+    constructions,
+    counting,
+    dense,
+    fitting,
+    labelled,
+    powers,
+    simulation,
+)
 from jmcmc.markov.arrays import Array, is_sparse, largest, normalize
+from jmcmc.markov.labelled import Labels
 from jmcmc.markov.matrix import Matrix
 from jmcmc.markov.states import States
 from jmcmc.samplers import settings
-
-Labels = Iterable[Any] | None
 
 
 class MarkovChain(Matrix):
     """A chain that moves from state i to state j with probability `matrix[i, j]`.
 
-    `matrix` is nested lists, or a NumPy, JAX or SciPy sparse array. `labels` name the states,
-    which are otherwise 0, 1, 2 ... States are always given and returned by label, and arrays over
-    states are in the matrix's order. Where a quantity does not exist a method raises `ValueError`,
-    or under `jit`, `vmap` or `grad` gives NaN.
+    `matrix` is nested lists, a NumPy, JAX or SciPy sparse array, or a DataFrame. `labels` name the
+    states, which are otherwise a DataFrame's index, or 0, 1, 2 ... States are always given and
+    returned by label. Arrays over states are in the matrix's order, and a Series or a dict is read
+    by label. Where a quantity does not exist a method raises `ValueError`, or under `jit`, `vmap`
+    or `grad` gives NaN.
     """
 
     _states: States = static()
 
     def __init__(self, matrix: Any, labels: Labels = None) -> None:
+        matrix, labels = labelled.relabelled(*labelled.square(matrix, "matrix"), labels, "matrix")
         super().__init__(matrix)
         vars(self).update(_states=States.of(self.size, labels))
 
@@ -49,17 +60,17 @@ class MarkovChain(Matrix):
         move out of a state of zero weight is accepted.
         """
         if isinstance(proposal, MarkovChain):
-            labels, proposal = (
-                labels if labels is not None else proposal._states.given,
-                proposal._stored,
-            )
+            proposal, own = proposal._stored, proposal._states.given
+        else:
+            proposal, own = labelled.square(proposal, "proposal")  # type: ignore[assignment]
+        proposal, labels = labelled.relabelled(proposal, own, labels, "proposal")
         proposal = checks.as_transition_matrix(proposal, "proposal")
-        weights = checks.per_state(
-            checks.as_weights(weights, "weights"), proposal.shape[0], "weights"
-        )
+        states = labelled.states_of(weights, proposal.shape[0], labels)
+        weights = checks.as_weights(labelled.by_state(weights, states, "weights"), "weights")
+        weights = checks.per_state(weights, states.size, "weights")
         if is_sparse(proposal):
             checks.require_concrete(weights, "With a sparse proposal, weights")
-        return MarkovChain(constructions.metropolis_hastings(weights, proposal), labels)
+        return MarkovChain(constructions.metropolis_hastings(weights, proposal), states.given)
 
     @staticmethod
     def gibbs(table: ArrayLike, order: str = "systematic", labels: Labels = None) -> "MarkovChain":
@@ -68,7 +79,8 @@ class MarkovChain(Matrix):
         As in `jm.Gibbs`, a step redraws every axis: in turn, or with `order="random"` in a shuffled
         order. With `order="single"` it redraws one axis, chosen uniformly.
         """
-        return MarkovChain(constructions.gibbs(checks.as_weights(table, "table"), order), labels)
+        matrix = constructions.gibbs(checks.as_weights(labelled.values(table), "table"), order)
+        return MarkovChain(*labelled.relabelled(matrix, labelled.of_cells(table), labels, "table"))
 
     @staticmethod
     def fit(
@@ -77,10 +89,11 @@ class MarkovChain(Matrix):
         """The likeliest chain, given one sequence of states or several of any lengths.
 
         `prior` is a count added to every move, or a matrix of them. `labels` fix the states and
-        their order, which is otherwise sorted.
+        their order, which is otherwise sorted. A masked entry, NaN, `None` or pandas' `NA` is a
+        gap, which breaks its sequence.
         """
-        seen, states = fitting.count_moves(sequences, labels)
-        counts = seen + fitting.as_prior(prior, states.size)
+        seen, states = counting.count_moves(sequences, labels)
+        counts = seen + fitting.as_prior(prior, states)
         chain = object.__new__(FittedChain)
         MarkovChain.__init__(chain, fitting.estimate(counts, states, reversible), states.given)
         vars(chain).update(counts=counts, _reversible=bool(reversible))
@@ -145,6 +158,7 @@ class MarkovChain(Matrix):
         if weights is None:
             law = self._law()
         else:
+            weights = labelled.by_state(weights, self._states, "weights")
             law = normalize(self._per_state(checks.as_weights(weights, "weights"), "weights"))
         flows = self._working * law[:, None]
         imbalance = abs(flows - flows.T)
@@ -187,7 +201,13 @@ class MarkovChain(Matrix):
         return time if is_traced(time) else int(time) if time < math.inf else math.inf
 
     def hitting_times(self, targets: Any) -> Array:
-        """From each state, the mean steps to any of `targets`; infinite if it may miss them."""
+        """From each state, the mean steps to any of `targets`; infinite if it may miss them.
+
+        `targets` is a state, several, or a boolean mask over the states.
+        """
+        mask = arguments.as_mask(targets, self._states)
+        if is_traced(mask):
+            return self._result(self._solver.hitting_times(self._working, self._operand(mask)))
         indices = self._indices(targets)
         target = namespace(indices).isin(np.arange(self.size), indices)
         return self._result(self._solver.hitting_times(self._working, target), indices)
@@ -196,7 +216,8 @@ class MarkovChain(Matrix):
         """From each state (rows), the chance of ending in each recurrent class (columns).
 
         Given `targets`, the columns are instead the chances of reaching each of them before any of
-        the others. A single target gives a vector: the chance of ever reaching it.
+        the others. Those of a set or a mask are in the matrix's order. A single target gives a
+        vector: the chance of ever reaching it.
         """
         if targets is None:
             return self._result(self._first_reached(self._class_columns()))
@@ -211,6 +232,7 @@ class MarkovChain(Matrix):
         `values` holds a number for each state, or is a function of the label.
         """
         numbers = [values(label) for label in self._states.labels] if callable(values) else values
+        numbers = labelled.by_state(numbers, self._states, "values")
         array = self._per_state(checks.as_finite(numbers, "values"), "values")
         variance = self._solver.asymptotic_variance(self._working, array, self._law())
         return self._result(variance)
@@ -237,11 +259,17 @@ class MarkovChain(Matrix):
     ) -> Array:
         """The state after each step, shaped (chain, step), at a constant cost a step.
 
-        `start` is one state, by default the first, or one for each chain. It is not recorded.
+        `start` is one state, by default the first; one for each chain; or a law, as floats, from
+        which each chain draws its own. It is not recorded.
         Labels that are not numbers come in a NumPy array.
         """
         key, steps = random.as_key(key), settings.whole(steps, "steps")
-        first = np.int32(0) if start is None else self._states.index(start)
+        if start is None:
+            first: Array = np.int32(0)
+        elif arguments.is_law(start, self._states, chains):
+            first = simulation.drawn_starts(key, self._given_law(start), chains)
+        else:
+            first = self._states.index(labelled.values(start))
         starts = simulation.as_starts(first, chains, steps)
         numeric = self._states.numbers is not None
         if not numeric and is_traced((key, starts, self._stored)):
@@ -279,10 +307,18 @@ class MarkovChain(Matrix):
         if self._states.is_one(start):
             here = self._per_state(np.arange(self.size) == self._indices(start), "start")
             return namespace(here).where(here.any(), here, np.nan)
-        return self._per_state(checks.as_laws(checks.as_weights(start, "start"), "start"), "start")
+        return self._per_state(self._given_law(start), "start")
+
+    def _given_law(self, start: Any) -> Array:
+        weights = checks.as_weights(labelled.by_state(start, self._states, "start", 0), "start")
+        return checks.as_laws(checks.per_state(weights, self.size, "start"), "start")
 
     def _indices(self, targets: Any) -> Array:
-        indices = self._operand(self._states.index(targets)).reshape(-1)
+        mask = arguments.as_mask(targets, self._states)
+        checks.require_concrete(mask, "A mask of targets sets how many columns there are, so it")
+        listed = labelled.values(targets)
+        found = self._states.index(listed) if mask is None else np.flatnonzero(mask)
+        indices = self._operand(found).reshape(-1)
         if not indices.size:
             raise ValueError("targets must hold at least one state, but is empty.")
         return indices

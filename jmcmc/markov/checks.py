@@ -11,12 +11,20 @@ from jmcmc.markov.arrays import Array, is_sparse
 SUM_TOLERANCE = 1e-4
 
 
-def as_floats(values: Any, name: str) -> Array:
-    """A NumPy array of float32 or float64, or a JAX array if any of `values` is traced."""
+def as_array(values: Any, name: str) -> Array:
+    """A NumPy array, or a JAX array if any of `values` is traced."""
+    rows = values if isinstance(values, list | tuple) else [values]
+    if any(map(np.ma.is_masked, rows)):
+        raise ValueError(f"{name} has masked entries. Say what they hold, as with .filled(0).")
     try:
-        array = jnp.asarray(values) if is_traced(values) else np.asarray(values)
+        return jnp.asarray(values) if is_traced(values) else np.asarray(values)
     except ValueError as error:
         raise ValueError(f"The rows of {name} differ in length; it must be an array.") from error
+
+
+def as_floats(values: Any, name: str) -> Array:
+    """`as_array`, in float32 or float64."""
+    array = as_array(values, name)
     if jnp.issubdtype(array.dtype, jnp.floating):
         return array.astype(np.float32 if array.dtype.itemsize <= 4 else np.float64)
     if array.dtype.kind not in "biu":
@@ -69,7 +77,7 @@ def as_finite(values: Any, name: str) -> Array:
 
 
 def as_steps(steps: Any) -> Array:
-    array = jnp.asarray(steps) if is_traced(steps) else np.asarray(steps)
+    array = as_array(steps, "steps")
     if array.dtype.kind not in "iu" or not array.size:
         raise TypeError(f"steps must be an integer or an array of them, but got {steps!r}.")
     if not is_traced(array) and array.min() < 0:

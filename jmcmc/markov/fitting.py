@@ -16,75 +16,20 @@ import numpy as np
 
 from jmcmc.core.kernel import Kernel, kernel
 from jmcmc.core.pytree import namespace
+from jmcmc.core.scans import stable_scan
 from jmcmc.core.state import State
-from jmcmc.markov import checks, structure
+from jmcmc.markov import checks, labelled, structure
 from jmcmc.markov.arrays import Array, normalize
-from jmcmc.markov.states import States, plain
+from jmcmc.markov.states import States
 from jmcmc.samplers.hmc import HMC
 
-MOST_STATES = 10_000
 _NEWTON_STEPS = 200
 _TRAJECTORIES = 60
 
 
-def count_moves(sequences: Any, labels: Any) -> tuple[np.ndarray, States]:
-    """How often each move was seen, in one sequence of states or in several of any lengths."""
-    is_array = hasattr(sequences, "__array__")
-    sequences = sequences if is_array else list(sequences)
-    checks.require_concrete(sequences, "The sequences to fit")
-    sequences = np.asarray(sequences) if is_array else sequences
-    known = () if labels is None else tuple(map(plain, plain(labels)))
-    if len(sequences) and _is_state(sequences[0], known):
-        sequences = [sequences]
-    paths = [_as_array(sequence) for sequence in sequences if len(sequence)]
-    if sum(len(path) - 1 for path in paths) == 0:
-        raise ValueError("fit needs a sequence of at least two states, but got none.")
-
-    alike = len({path.dtype.kind == "U" for path in paths}) == 1
-    observed = np.concatenate(paths, dtype=None if alike else object)
-    if observed.dtype == object:
-        seen = list(dict.fromkeys(observed))
-        codes = np.fromiter(map({x: i for i, x in enumerate(seen)}.get, observed), np.int64)
-    else:
-        distinct, codes = np.unique(observed, return_inverse=True)
-        seen = distinct.tolist()
-    if any(label is None or label != label for label in seen):
-        raise ValueError("The sequences have a missing value. Split them at their gaps.")
-    states = States.of(len(seen), seen) if labels is None else States.of(len(known), known)
-    if states.size > MOST_STATES:
-        raise ValueError(
-            f"fit takes at most {MOST_STATES:,} states, but got {states.size:,}. "
-            "Continuous values must first be put in bins."
-        )
-    indices = states.index(seen).astype(np.int64)[codes]
-    moves = np.delete(
-        indices[:-1] * states.size + indices[1:],
-        np.cumsum([len(p) for p in paths[:-1]], dtype=int) - 1,
-    )
-    return np.bincount(moves, minlength=states.size**2).reshape(states.size, -1), states
-
-
-def _is_state(item: Any, labels: tuple[Any, ...]) -> bool:
-    if isinstance(item, tuple):
-        return item in labels
-    return not isinstance(item, list | range) and not np.ndim(item)
-
-
-def _as_array(sequence: Any) -> np.ndarray:
-    if hasattr(sequence, "__array__"):
-        if np.ndim(sequence) != 1:
-            raise ValueError(f"Each sequence must have one axis, but got {np.shape(sequence)}.")
-        array = np.asarray(sequence)
-        if array.dtype != object:
-            return array
-    items = list(map(plain, sequence))
-    kinds = set(map(type, items))
-    alike = kinds == {str} or kinds <= {bool, int, float}
-    return np.array(items) if alike else np.fromiter(items, object, len(items))
-
-
-def as_prior(prior: Any, size: int) -> np.ndarray:
-    array = np.asarray(prior, float)
+def as_prior(prior: Any, states: States) -> np.ndarray:
+    counts = checks.as_array(labelled.by_state(prior, states, "prior"), "prior")
+    array, size = np.asarray(counts, float), states.size
     if array.shape not in ((), (size, size)) or not ((array >= 0) & (array < np.inf)).all():
         raise ValueError(
             f"prior must be a count of 0 or more, or a {size} by {size} matrix of them, but got "
@@ -160,6 +105,7 @@ def _likeliest_rates(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     raise ArithmeticError("The reversible fit did not converge. Try a larger prior.")
 
 
+@stable_scan()
 def posterior(key: jax.Array, counts: np.ndarray, draws: int, reversible: bool) -> jax.Array:
     """Independent draws of the matrix, shaped (draw, state, state)."""
     keys = jax.random.split(key, draws)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jmcmc.core.pytree import is_traced, namespace
+from jmcmc.core.scans import stable_scan
 from jmcmc.markov.arrays import (
     Array,
     constant,
@@ -39,6 +40,7 @@ def advance(matrix: Array, laws: Array, steps: Any) -> Array:
     return loop(digits, take_digit, (laws, matrix))[0] * xp.where(steps >= 0, 1, np.nan)
 
 
+@stable_scan()
 def at_times(
     advance: Callable[..., Array],
     measure: Callable[..., Array],

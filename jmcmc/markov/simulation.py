@@ -4,15 +4,19 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jmcmc import engines
 from jmcmc.core import random
 from jmcmc.core.pytree import namespace
+from jmcmc.core.scans import stable_scan
 from jmcmc.markov.alias import Tables, build
 from jmcmc.markov.arrays import Array
 from jmcmc.samplers import settings
 
 MOST_STATES_RECORDED = 2**31 - 1
+# Starts are drawn as if at a step that no path reaches.
+_START_STEP = np.uint32(2**32 - 1)
 Walker = tuple[jax.Array, jax.Array]  # its state, and its number among the chains
 
 
@@ -28,6 +32,20 @@ def step_in_row(row: jax.Array, key: jax.Array, known: jax.Array) -> jax.Array:
     """`step` for a traced matrix, whose whole table would be rebuilt at every call."""
     following = build(row[None]).draw(random.fold(key, 0), jnp.int32(0))
     return jnp.where(known & ~jnp.isnan(row).any(), following, len(row))
+
+
+def drawn_starts(key: jax.Array, law: Array, chains: int | None) -> jax.Array:
+    """An index for each chain, drawn from `law`. A traced law that is invalid gives its size."""
+    count = 1 if chains is None else settings.whole(chains, "chains", most=random.MAX_CHAINS)
+    return _draw_each(build(law[None]), key, ~namespace(law).isnan(law).any(), count)
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def _draw_each(tables: Tables, key: jax.Array, is_valid: jax.Array, count: int) -> jax.Array:
+    def draw(chain: jax.Array) -> jax.Array:
+        return tables.draw(random.fold(key, _START_STEP, chain), jnp.int32(0))
+
+    return jnp.where(is_valid, jax.vmap(draw)(jnp.arange(count)), tables.slots.shape[1])
 
 
 def as_starts(first: Array, chains: int | None, steps: int) -> Array:
@@ -56,6 +74,7 @@ def _step(
 
 
 @functools.partial(jax.jit, static_argnames=("steps", "engine"))
+@stable_scan()
 def paths(tables: Tables, key: jax.Array, starts: jax.Array, steps: int, engine: str) -> jax.Array:
     """The index of each chain's state after each step, shaped (chain, step)."""
     walkers = (starts, jnp.arange(len(starts), dtype=jnp.int32))

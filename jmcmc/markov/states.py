@@ -1,7 +1,7 @@
 """Between the labels that users give states, and the indices of the matrix."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,8 @@ class States:
     def of(cls, size: int, labels: Iterable[Any] | None) -> "States":
         if labels is None:
             return cls(size)
+        if isinstance(labels, set | frozenset):
+            raise TypeError("labels name the states in order, and a set has none. Give a list.")
         labels = labels if hasattr(labels, "tolist") else list(labels)
         if is_traced(labels):
             raise TypeError("labels cannot be traced. Close over them, or make them static.")
@@ -66,15 +68,30 @@ class States:
         narrow = held.astype(np.int32) if held.dtype.kind == "i" else held
         return next((x for x in (narrow, held) if (x == self.array).all()), None)
 
+    @functools.cached_property
+    def _kinds(self) -> set[type]:
+        return {int} if self.given is None else set(map(type, self.given))
+
+    def has(self, kind: type) -> bool:
+        """Whether any label is of exactly this type."""
+        return kind in self._kinds
+
+    def holds(self, number: float) -> bool:
+        """Whether a number is a state, or stands for one."""
+        return number in self._indices or bool(self._stand_ins(number).size)
+
     def is_one(self, value: Any) -> bool:
         """Whether `value` names a single state, and not several or a law."""
         if isinstance(value, tuple) and not is_traced(value):
             return self.array.dtype == object and value in self._indices
-        return not isinstance(value, list | tuple | set | frozenset | range) and not np.ndim(value)
+        several = list | tuple | set | frozenset | range | Mapping
+        return not isinstance(value, several) and not np.ndim(value)
 
     def index(self, states: Any) -> Array:
         """The index of a state, or of each of several. An unknown traced one gives `size`."""
-        states = list(states) if isinstance(states, set | frozenset | range) else states
+        if isinstance(states, set | frozenset):
+            return np.sort(self.index(list(states)))
+        states = list(states) if isinstance(states, range) else states
         if is_traced(states):
             return self._traced_index(jnp.asarray(states))
         if self.is_one(states):

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import optimize, stats
 
@@ -31,6 +32,42 @@ def test_one_sequence_in_any_form(form):
     np.testing.assert_array_equal(chain.counts, [[1, 3, 1], [2, 2, 1], [1, 1, 1]])
 
 
+GAPPED = [2, 1, 1, None, 1, 2, 2, None, None, 2, 1, None]
+HIDDEN = np.ma.masked_array([x or 9 for x in GAPPED], [x is None for x in GAPPED])
+
+
+@pytest.mark.parametrize(
+    "sequences",
+    [
+        GAPPED,
+        HIDDEN,
+        list(HIDDEN),
+        HIDDEN.reshape(3, 4),
+        [HIDDEN[:4], HIDDEN[4:]],
+        [x or pd.NA for x in GAPPED],
+        [x or np.nan for x in GAPPED],
+        np.array(GAPPED, float),
+        jnp.array(np.array(GAPPED, float)),
+        pd.Series(GAPPED, dtype="Int64"),
+        pd.Series(GAPPED, dtype="category"),
+        pd.DataFrame(HIDDEN.reshape(3, 4)).astype("Int64"),
+        {"first": GAPPED[:4], "second": GAPPED[4:], "unseen": [None, None]},
+    ],
+    ids=lambda sequences: type(sequences).__name__,
+)
+def test_gaps_break_a_sequence(sequences):
+    chain = MarkovChain.fit(sequences)
+    assert chain.labels == [1, 2]
+    np.testing.assert_array_equal(chain.counts, [[1, 1], [2, 1]])
+
+
+@pytest.mark.parametrize("dtype", [object, "string", "category"])
+def test_gaps_among_words(dtype):
+    chain = MarkovChain.fit(pd.Series([x and "-ab"[x] for x in GAPPED], dtype=dtype))
+    assert chain.labels == ["a", "b"]
+    np.testing.assert_array_equal(chain.counts, [[1, 1], [2, 1]])
+
+
 def test_a_state_that_is_never_left():
     with pytest.raises(ValueError, match=r"'end' is never left.*prior=1"):
         MarkovChain.fit(["a", "b", "a", "end"])
@@ -42,7 +79,8 @@ def test_a_state_that_is_never_left():
     ("sequences", "options", "message"),
     [
         ([], {}, "at least two states"),
-        ([[0, 1, np.nan, 0]], {}, "missing value"),
+        ([[0, np.nan, 1, None, 0]], {}, "two states in a row"),
+        ([[0, 1, np.nan, 0]], {}, "State 1 is never left"),
         ([[0, 1, 2, 0]], {"labels": [0, 1]}, "2 is not a state"),
         ([[0, 1, 0]], {"prior": -1}, "prior must"),
         ([[0, 1, 2, 1]], {"reversible": True}, "leave state 0 for good"),
