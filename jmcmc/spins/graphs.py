@@ -85,6 +85,8 @@ def on_device(tree: PyTree) -> PyTree:
 def whole_numbers(values: Any, what: str) -> np.ndarray:
     if is_traced(values):
         raise TypeError(f"{what} must be known before tracing. Build the graph outside jit.")
+    if np.ma.is_masked(values):
+        raise ValueError(f"{what} has masked entries. Leave them out, or fill them.")
     array = np.asarray(values)
     if array.size and array.dtype.kind not in "biu":
         raise TypeError(f"{what} must hold whole numbers, but got {array.dtype}.")

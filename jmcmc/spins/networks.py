@@ -17,6 +17,8 @@ _VECTOR = 16
 # How much padding is better than a longer program: so many neighbours, and a share of them all.
 _FREE_PADDING, _PADDING_SHARE = 2048, 0.06
 _MOST_CLASSES = 8
+# How many sites with no edge a graph may have, and how many of them need not be asked for.
+_MOST_ISOLATED, _MOST_IMPLIED = 2**24, 2**20
 
 
 class Batches(NamedTuple):
@@ -91,13 +93,14 @@ def graph(edges: Any, sites: int | None = None, *, colouring: Any = None) -> Net
     >>> graph([(0, 1), (1, 2), (2, 0)]).colouring.tolist()
     [0, 1, 2]
     """
-    weights, least = None, 0
+    weights, least, is_stated = None, 0, sites is not None or hasattr(edges, "tocoo")
     if hasattr(edges, "tocoo"):
         least = edges.shape[0]
         edges, weights = _from_matrix(edges.tocoo())
     pairs = _checked_pairs(edges)
     least = max(least, int(pairs.max(initial=0)) + 1)
     sites = least if sites is None else settings.whole(sites, "sites", least=least)
+    _refuse_mostly_empty(sites, pairs, is_stated)
     if colouring is None:
         colours = colour(sites, pairs)
     else:
@@ -146,6 +149,18 @@ def _checked_pairs(edges: Any) -> np.ndarray:
             "either direction, with the sum of its couplings."
         )
     return pairs
+
+
+def _refuse_mostly_empty(sites: int, pairs: np.ndarray, is_stated: bool) -> None:
+    """Every site takes memory and time, so identifiers in place of indices would exhaust both."""
+    isolated = sites - pairs.size
+    if isolated > (_MOST_ISOLATED if is_stated else _MOST_IMPLIED):
+        meant = f" If they are meant, pass sites={sites}." if isolated <= _MOST_ISOLATED else ""
+        raise ValueError(
+            f"Sites are numbered from 0, so this graph has {sites:,}, of which {isolated:,} or "
+            f"more have no edge.{meant} To turn identifiers into indices, use "
+            "np.unique(edges, return_inverse=True)[1]."
+        )
 
 
 def _schedule(pairs: np.ndarray, colours: np.ndarray) -> tuple[np.ndarray, tuple[Batches, ...]]:
