@@ -2,12 +2,13 @@
 
 import shutil
 
+import filelock
 import jax
 import numpy as np
 import pytest
 
 import jmcmc as jm
-from jmcmc.run.checkpoint import folder, saver
+from jmcmc.run.checkpoint import arrays, folder, saver
 from tests.checks import key
 from tests.long import model
 
@@ -21,7 +22,8 @@ def original(tmp_path_factory):
 
 @pytest.fixture
 def run(original, tmp_path):
-    return shutil.copytree(original, tmp_path / "run")
+    """With no lock file, so that a refusal that made one would show."""
+    return shutil.copytree(original, tmp_path / "run", ignore=shutil.ignore_patterns("*.lock"))
 
 
 def contents(path):
@@ -91,12 +93,92 @@ def test_damaged_metadata(run, edit):
     assert_refused(run, "damaged")
 
 
+def assert_neither_loads_nor_resumes(path, message, **options):
+    assert_refused(path, message, **options)
+    with pytest.raises(jm.CheckpointError, match=message):
+        jm.load(path)
+
+
+@pytest.fixture(scope="module")
+def other(tmp_path_factory):
+    path = tmp_path_factory.mktemp("other")
+    model.sample(checkpoint=path, key=key(1))
+    return path
+
+
+@pytest.mark.parametrize("part", ["", "posterior/shift", "sample_stats/logdensity"])
+def test_the_draws_of_another_run(run, other, part):
+    shutil.copytree(other / "draws.zarr" / part, run / "draws.zarr" / part, dirs_exist_ok=True)
+    assert_neither_loads_nor_resumes(run, "another run")
+
+
+def test_the_draws_of_another_run_beside_a_run_in_warm_up(tmp_path, other, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(saver.Saver, "add_windows", lambda *_: 1 / 0)
+        model.sample(checkpoint=tmp_path)
+    shutil.copytree(other / "draws.zarr", tmp_path / "draws.zarr")
+    assert_neither_loads_nor_resumes(tmp_path, "another run")
+
+
+def test_arrays_that_have_changed_places(run):
+    shift, logdensity = (
+        run / "draws.zarr" / name / "c.0.0"
+        for name in ("posterior/shift", "sample_stats/logdensity")
+    )
+    shutil.copy(logdensity, shift)
+    assert_neither_loads_nor_resumes(run, "does not hold the draws")
+
+
+@pytest.mark.parametrize("draws", [1010, 2000], ids=["still part-filled", "since filled"])
+@pytest.mark.parametrize("in_memory", [1 << 26, 0], ids=["small", "large"])
+def test_an_older_copy_of_one_file(run, draws, in_memory, monkeypatch):
+    path = run / "draws.zarr/posterior/rates/c.0.0.0"
+    older = path.read_bytes()
+    model.sample(checkpoint=run, draws=draws)
+    path.write_bytes(older)
+    monkeypatch.setattr(arrays, "IN_MEMORY_BYTES", in_memory)
+    assert_neither_loads_nor_resumes(run, "older copy")
+
+
+def test_draws_on_disk_outlast_an_extension_but_not_a_replacement(run, other, monkeypatch):
+    expected = jm.load(run).draws["shift"]
+    with monkeypatch.context() as patch:
+        patch.setattr(arrays, "IN_MEMORY_BYTES", 0)
+        shift = jm.load(run).draws["shift"]
+    model.sample(checkpoint=run, draws=2000)
+    np.testing.assert_array_equal(shift[..., -5:], expected[..., -5:])
+    shutil.copytree(other, run, dirs_exist_ok=True)
+    with pytest.raises(jm.CheckpointError, match="another run"):
+        shift[0, 3]
+
+
+def test_a_stale_soft_lock(run, monkeypatch):
+    monkeypatch.setattr(filelock, "FileLock", filelock.SoftFileLock)
+    (run / "jmcmc.lock").write_text("1\nanother-machine\n")
+    assert_refused(run, r"delete .*jmcmc\.lock")
+    (run / "jmcmc.lock").unlink()
+    assert model.sample(checkpoint=run).ok
+
+
+def test_a_run_that_was_written_while_this_one_started(tmp_path, other, monkeypatch):
+    resume_warmup = saver.Saver.resume_warmup
+
+    def overtaken(*arguments):
+        shutil.copytree(other, tmp_path, dirs_exist_ok=True)
+        return resume_warmup(*arguments)
+
+    monkeypatch.setattr(saver.Saver, "resume_warmup", overtaken)
+    with pytest.raises(jm.CheckpointError, match="while this one was starting"):
+        model.sample(checkpoint=tmp_path)
+    assert (tmp_path / "jmcmc.npz").read_bytes() == (other / "jmcmc.npz").read_bytes()
+
+
 def test_a_later_format(run, monkeypatch):
     saved = folder.read(run)
     with monkeypatch.context() as patch:
-        patch.setattr(folder, "FORMAT", 2)
+        patch.setattr(folder, "FORMAT", 3)
         folder.write(run, saved)
-    assert_refused(run, "format 2.*Upgrade")
+    assert_refused(run, "format 3.*Upgrade")
 
 
 def test_a_second_writer_but_not_a_reader(tmp_path, monkeypatch):

@@ -1,10 +1,11 @@
 """A checkpoint folder: its lock, and the one file that says what has been saved.
 
 That file is replaced in one step, after the draws that it counts are on disk. So whenever a run is
-killed, the folder holds a whole earlier state.
+killed, or the power fails, the folder holds a whole earlier state.
 """
 
 import contextlib
+import io
 import json
 import os
 import zipfile
@@ -15,10 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jmcmc.core.errors import CheckpointError
+from jmcmc.run.checkpoint import durable
 
-FORMAT = 1
-_STATE, _PARTIAL, _LOCK = "jmcmc.npz", "jmcmc.partial", "jmcmc.lock"
-_HARMLESS = {_PARTIAL, _LOCK, ".DS_Store", ".gitkeep"}
+FORMAT = 2
+DRAWS, _STATE, _LOCK = "draws.zarr", "jmcmc.npz", "jmcmc.lock"
+_HARMLESS = {_STATE + durable.PARTIAL, "jmcmc.partial", _LOCK, ".DS_Store", ".gitkeep"}
 
 
 class Saved(NamedTuple):
@@ -38,20 +40,25 @@ def as_folder(path: Any) -> Path:
 
 
 @contextlib.contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Be the only writer. The system drops the lock if this process is killed."""
+def claimed(folder: Path, earlier: Saved | None) -> Iterator[None]:
+    """Be the only writer of a folder that was read as `earlier`."""
     import filelock
 
-    _holds_a_run(folder)
-    folder.mkdir(parents=True, exist_ok=True)
+    durable.make_folder(folder)
     try:
         held = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
     except filelock.Timeout:
         raise CheckpointError(
             f"Another run is writing to {folder}. Wait for it, look at it with jm.load, or give "
-            "this one a folder of its own."
+            f"this one a folder of its own. If no run is, delete {folder / _LOCK}: on a file "
+            "system with no locks of its own, a run that is killed leaves it behind."
         ) from None
     with held:
+        now = read(folder)
+        if (now and now.facts) != (earlier and earlier.facts):
+            raise CheckpointError(
+                f"Another run wrote to {folder} while this one was starting. Make the call again."
+            )
         yield
 
 
@@ -62,30 +69,22 @@ def read(folder: Path) -> Saved | None:
     with reading(folder / _STATE), np.load(folder / _STATE, allow_pickle=False) as archive:
         if archive.zip.testzip():
             raise zipfile.BadZipFile("a checksum does not match")
-        arrays = dict(archive)
-        facts = json.loads(arrays.pop("facts").tobytes())
-        if facts["format"] == FORMAT and set(facts["arrays"]) != set(arrays):
-            raise zipfile.BadZipFile("an array is missing")
-    if facts["format"] != FORMAT:
-        raise CheckpointError(
-            f"{folder} has format {facts['format']}, and this jmcmc reads {FORMAT}. Upgrade jmcmc."
-        )
-    return Saved(facts, arrays)
+        facts = json.loads(archive["facts"].tobytes())
+        if facts["format"] > FORMAT:
+            raise CheckpointError(
+                f"{folder} has format {facts['format']}, and this jmcmc reads up to {FORMAT}. "
+                "Upgrade jmcmc."
+            )
+        # Only those listed: under NumPy 2.0 and 2.1, format 1 has a stray `allow_pickle` too.
+        return Saved(facts, {name: archive[name] for name in facts["arrays"]})
 
 
 def write(folder: Path, saved: Saved) -> None:
     facts = json.dumps({**saved.facts, "format": FORMAT, "arrays": list(saved.arrays)})
     arrays: Any = {"facts": np.frombuffer(facts.encode(), np.uint8), **saved.arrays}
-    with open(folder / _PARTIAL, "wb") as file:
-        np.savez(file, allow_pickle=False, **arrays)
-    flush(folder / _PARTIAL)
-    os.replace(folder / _PARTIAL, folder / _STATE)
-
-
-def flush(path: Path) -> None:
-    """Wait until a file would outlast the machine's loss of power."""
-    with open(path, "r+b") as file:
-        os.fsync(file.fileno())
+    content = io.BytesIO()
+    np.savez(content, **arrays)
+    durable.replace([(folder / _STATE, content.getvalue())])
 
 
 @contextlib.contextmanager

@@ -9,7 +9,10 @@ import numpy as np
 
 from jmcmc.core.errors import CheckpointError
 from jmcmc.core.kernel import Kernel
+from jmcmc.core.model import Coded
+from jmcmc.core.pytree import PyTree
 from jmcmc.core.sampler import moves
+from jmcmc.core.scans import stable_scan
 from jmcmc.core.state import State
 from jmcmc.core.support import Real
 from jmcmc.core.target import Target, float_dtype
@@ -18,7 +21,7 @@ from jmcmc.diagnostics import Statistics
 from jmcmc.diagnostics import running as sums
 from jmcmc.engines import Engine
 from jmcmc.run import health, measure
-from jmcmc.run.checkpoint import arrays, folder, outline
+from jmcmc.run.checkpoint import arrays, folder, format_1, outline
 from jmcmc.run.checkpoint.folder import Saved
 from jmcmc.run.checkpoint.recalled import Recalled
 from jmcmc.run.judge import stated
@@ -54,13 +57,16 @@ def of_plan(plan: Plan, warm: Warm) -> dict[str, Any]:
 def of_progress(warm: Warm, drawn: Drawn | None) -> Saved:
     """For a run that is under way."""
     blocks = _blocks(warm.kernel)
-    facts: dict[str, Any] = {"blocks": blocks, "remarks": [], "verdict": None, "position": None}
+    states = warm.states if drawn is None else drawn.states
+    facts, shown = _of_positions(_decoded(warm.kernel, states.position))
+    facts |= {"blocks": blocks, "remarks": [], "verdict": None}
+    shown["count"] = states.count
     if drawn is None or drawn.engine is None:
-        unknown = np.full((len(blocks), len(warm.states.count)), np.nan, np.float32)
         facts["engine"] = ["none", "no draws yet"]
-        return Saved(facts, {"count": np.asarray(warm.states.count), "acceptance": unknown})
+        shown["acceptance"] = np.full((len(blocks), len(states.count)), np.nan, np.float32)
+        return Saved(facts, jax.device_get(shown))
     facts["engine"] = dataclasses.astuple(drawn.engine)
-    shown = {"count": drawn.states.count, "acceptance": np.stack(drawn.tally.acceptance)}
+    shown["acceptance"] = np.stack(drawn.tally.acceptance)
     if drawn.running is not None:
         so_far = sums.resize(drawn.running, sum(drawn.running.counts.tolist()))
         shown |= _named(sums.statistics(so_far))
@@ -70,18 +76,18 @@ def of_progress(warm: Warm, drawn: Drawn | None) -> Saved:
 def of_result(result: Result) -> Saved:
     """What a run that has ended adds to that."""
     state = result.state
-    facts = {
+    facts, shown = _of_positions(state.position)
+    facts |= {
         "blocks": _blocks(result.kernel),
         "remarks": list(result.kernel.sampler.remarks(jax.device_get(state.memory))),
         "verdict": {severity: result.sentences(severity) for severity in _SEVERITIES},
-        "position": outline.of(state.position),
     }
-    shown = {f"position/{n}": leaf for n, leaf in enumerate(jax.tree.leaves(state.position))}
     if state.logdensity is not None:
         shown["logdensity"] = state.logdensity
     return Saved(facts, jax.device_get(shown | _named(result.statistics)))
 
 
+@stable_scan()
 def load(checkpoint: str | os.PathLike[str]) -> Result:
     """Open the run in a checkpoint folder, finished or not, without its model.
 
@@ -97,12 +103,16 @@ def load(checkpoint: str | os.PathLike[str]) -> Result:
     saved = folder.read(path.resolve(strict=True))
     if saved is None:
         raise CheckpointError(f"Nothing has been saved in {path} yet.")
+    if saved.facts["format"] == 1:
+        saved = format_1.with_positions(saved)
     facts, shown = saved
-    chains, count = facts["chains"], facts["progress"][-1]
+    count = facts["progress"][-1]
     layout = Layout.of(outline.shapes(facts["draw"]))
     records: tuple[Any, Any, Any] = None, None, None
     if facts["records"] is not None:
-        records = arrays.Arrays(path, facts["records"], chains, count).records()
+        records = arrays.Arrays(path, saved).records()
+        if facts["format"] == 1 and count:
+            format_1.check_draws(path, saved, records[0], records[2])
 
     unfinished = f"The run is unfinished: {count:,} of {facts['planned']:,} draws are saved."
     verdict = facts["verdict"] or {health.DOUBTFUL: [unfinished]}
@@ -115,7 +125,7 @@ def load(checkpoint: str | os.PathLike[str]) -> Result:
         State(_positions(saved), shown.get("logdensity"), shown["count"], None),  # type: ignore[arg-type]
         Engine(*facts["engine"]),
         _statistics(saved, records[0], layout),
-        Tally((), tuple(shown["acceptance"]), (), (), None),
+        _tally(saved),
         tuple(checks),
         layout,
         count,
@@ -124,6 +134,27 @@ def load(checkpoint: str | os.PathLike[str]) -> Result:
 
 def _blocks(kernel: Kernel) -> list[list[str]]:
     return [[name, part.describe()] for name, part, _ in moves(kernel.sampler)]
+
+
+def _of_positions(positions: PyTree) -> Saved:
+    leaves = {f"position/{n}": leaf for n, leaf in enumerate(jax.tree.leaves(positions))}
+    return Saved({"position": outline.of(positions)}, leaves)
+
+
+def _decoded(kernel: Kernel, positions: PyTree) -> PyTree:
+    model = kernel.target.logdensity
+    return _decode_all(model, positions) if isinstance(model, Coded) else positions
+
+
+@jax.jit
+def _decode_all(model: Coded, codes: PyTree) -> PyTree:
+    return jax.vmap(model.decode)(codes)
+
+
+def _tally(saved: Saved) -> Tally:
+    """Only the acceptance is shown, so a folder does not depend on what else a run counts."""
+    blank = dict.fromkeys((field.name for field in dataclasses.fields(Tally)), ())
+    return Tally(**blank | {"acceptance": tuple(saved.arrays["acceptance"])})  # type: ignore[arg-type]
 
 
 def _named(statistics: Statistics) -> dict[str, Any]:

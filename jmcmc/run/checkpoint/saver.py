@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.errors import CheckpointError
+from jmcmc.core.pytree import is_float
 from jmcmc.core.staging import Staged
 from jmcmc.engines import Engine
 from jmcmc.run import identity
@@ -35,21 +37,30 @@ def saving(
 ) -> Iterator["Saver"]:
     """Hold the folder for one run. Of several processes, all read it and the first writes."""
     with contextlib.ExitStack() as held:
-        _together(devices, lambda: devices.leads and held.enter_context(folder.claimed(path)))
-        saver = _together(devices, lambda: Saver(path, setup, plan, keep, devices))
+        saver = _together(devices, lambda: Saver(path, setup, plan, keep, devices, held))
         if len(set(map(tuple, devices.gather(saver.progress)))) > 1:
             raise CheckpointError(f"Every process must see the same {path}, on a shared disk.")
         yield saver
 
 
 class Saver(Keeper):
-    """Making one refuses a folder that holds another run, or a damaged one."""
+    """It refuses a folder that holds another run, or a damaged one.
+
+    It takes the lock only after the last check, so that a refusal leaves no file behind.
+    """
 
     def __init__(
-        self, path: Path, setup: Setup, plan: Plan, keep: Staged | None, devices: Devices
+        self,
+        path: Path,
+        setup: Setup,
+        plan: Plan,
+        keep: Staged | None,
+        devices: Devices,
+        held: contextlib.ExitStack,
     ) -> None:
         super().__init__(plan.draws)
-        self._path, self._plan, self._devices = path, plan, devices
+        self._path, self._plan, self._devices, self._held = path, plan, devices, held
+        self._keep = keep
         options = {"keep": identity.of_tree(keep), "thin": plan.thin, "store": plan.store}
         self._identity = identity.of_setup(setup) | options
         self._earlier = folder.read(path)
@@ -61,7 +72,7 @@ class Saver(Keeper):
         if self._earlier is not None:
             self._refuse_another_run(self._earlier.facts)
             self.windows, self.warm_steps, self.count = self._earlier.facts["progress"]
-            self._open_arrays(self._earlier.facts)
+            self._open_arrays(self._earlier)
             if self._arrays is not None and devices.leads:
                 self._arrays.verify()
         self._saved_progress = self._earlier and self.progress
@@ -73,14 +84,18 @@ class Saver(Keeper):
 
     def resume_warmup(self, fresh: Warm) -> Warm:
         self._fresh = self._warm = fresh
-        self._facts = report.of_plan(self._plan, fresh) | {"identity": self._identity}
+        names = {"identity": self._identity, "run": identity.of_text(self._identity)}
+        self._facts = report.of_plan(self._plan, fresh) | names
+        self._kept = self._kept_at_start(fresh)
+        if self._earlier is not None:
+            self._warm = self._restored("warm", fresh, self._earlier)
+        if not self.count:
+            self._claim()
         if self._earlier is None:
-            self._open_arrays(self._facts)
+            self._open_arrays(Saved(self._facts | {"progress": self.progress}, {}))
             # Draws that would be read back at the end are held as well, which is quicker.
             self._in_memory = self._arrays is not None and self._arrays.is_small(self.draws)
             self._save()
-        else:
-            self._warm = self._restored("warm", fresh, self._earlier)
         return self._warm
 
     def add_windows(self, warm: Warm, windows: int, steps: int) -> None:
@@ -93,6 +108,7 @@ class Saver(Keeper):
             return fresh
         drawn = self._restored("drawn", fresh, self._earlier)
         self._drawn = drawn._replace(engine=Engine(*self._earlier.facts["engine"]))
+        self._claim()
         return self._drawn
 
     def add_piece(self, drawn: Drawn, records: Any, count: int, sound: bool = True) -> None:
@@ -109,7 +125,7 @@ class Saver(Keeper):
     def records(self) -> Any:
         _together(self._devices, self._save)
         if not self._devices.leads:
-            self._open_arrays(self._facts)
+            self._open_arrays(folder.read(self._path))
         if self._arrays is None or self._in_memory:
             return super().records()
         draws, *rest = self._arrays.records(jax.device_put)
@@ -118,9 +134,24 @@ class Saver(Keeper):
     def finish(self, result: Result) -> None:
         _together(self._devices, lambda: self._save(result))
 
-    def _open_arrays(self, facts: dict[str, Any]) -> None:
-        if self._plan.store:
-            self._arrays = Arrays(self._path, facts["records"], facts["chains"], self.count)
+    def _claim(self) -> None:
+        claimed = folder.claimed(self._path, self._earlier)
+        _together(self._devices, lambda: self._devices.leads and self._held.enter_context(claimed))
+
+    def _open_arrays(self, saved: Saved | None) -> None:
+        if self._plan.store and saved is not None:
+            self._arrays = Arrays(self._path, saved)
+
+    def _kept_at_start(self, fresh: Warm) -> dict[str, np.ndarray]:
+        """The answers of a `keep` that calls Python, which must be those that were saved."""
+        if self._keep is None or not identity.calls_python(self._keep):
+            return {}
+        kept = carried.flatten("kept", jax.vmap(self._keep)(fresh.states.position))
+        if self._earlier is not None:
+            before = self._earlier.arrays
+            if not all(_agree(now, before[name].view(now.dtype)) for name, now in kept.items()):
+                self._refuse(["keep"], self._earlier.facts)
+        return kept
 
     def _save(self, result: Result | None = None) -> None:
         if not self._devices.leads or (self._saved_progress == self.progress and result is None):
@@ -130,11 +161,12 @@ class Saver(Keeper):
         ending = Saved({}, {}) if result is None else report.of_result(result)
         facts = self._facts | facts | ending.facts | {"progress": self.progress}
         arrays |= ending.arrays | carried.flatten("warm", self._warm)
-        arrays |= carried.flatten("drawn", self._drawn)
+        arrays |= carried.flatten("drawn", self._drawn) | self._kept
         try:
             if self._arrays is not None and self._waiting:
                 self._arrays.append(self._waiting, self.draws)
-            folder.write(self._path, Saved(facts, arrays))
+            checksums = {} if self._arrays is None else self._arrays.checksums
+            folder.write(self._path, Saved(facts, arrays | checksums))
         except OSError as error:
             error.add_note(f"What {self._path} had saved is safe. Make the same call to carry on.")
             raise
@@ -153,12 +185,21 @@ class Saver(Keeper):
         kernel, states = self._fresh.kernel, restored.states
         if identity.calls_python(kernel.target.logdensity):
             now = place(kernel, states.position, np.uint32(0), states.memory)[0].states.logdensity
-            if not np.allclose(now, states.logdensity, 100 * np.finfo(now.dtype).eps, 1e-5):
+            if not _agree(now, states.logdensity):
                 self._refuse(["model"], earlier.facts)
         return restored
 
     def _refuse_another_run(self, facts: dict[str, Any]) -> None:
-        changed = [part for part, now in self._identity.items() if facts["identity"][part] != now]
+        if facts["format"] < folder.FORMAT:
+            raise CheckpointError(
+                f"{self._path} has format {facts['format']}, which does not record enough to show "
+                f"that this is the same run. It was written by {facts['versions']}: install that "
+                "to carry it on. Or open it with jm.load, and give that as init to a run in a new "
+                "folder."
+            )
+        changed = [
+            part for part, now in self._identity.items() if facts["identity"].get(part) != now
+        ]
         if changed:
             self._refuse(changed, facts)
         if (count := facts["progress"][-1]) > self.draws:
@@ -174,6 +215,12 @@ class Saver(Keeper):
             f"{self._path} holds a run that differs in its {' and '.join(changed)}.{cause} Make "
             "the same call to carry it on, open it with jm.load, or give this run a new folder."
         )
+
+
+def _agree(now: np.ndarray | jax.Array, saved: np.ndarray | jax.Array) -> bool:
+    """To within rounding."""
+    relative = 100 * float(jnp.finfo(now.dtype).eps) if is_float(now) else 0
+    return np.allclose(np.asarray(now, float), np.asarray(saved, float), relative, 1e-5, True)
 
 
 def _together(devices: Devices, action: Callable[[], Any]) -> Any:
