@@ -6,10 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jmcmc.bridges import seams
 from jmcmc.bridges.parts import part
 from jmcmc.bridges.starts import random_start
 from jmcmc.core.extras import require
 from jmcmc.core.pytree import as_arrays
+from jmcmc.core.scans import stable_scan
 from jmcmc.core.staging import Staged, stage
 from jmcmc.core.support import Support
 from jmcmc.core.target import Target
@@ -42,6 +44,7 @@ class JointDensity(OfSites):
         return "<log-density of a NumPyro model>"
 
 
+@stable_scan()
 def from_numpyro(
     model: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> tuple[JointDensity, Staged, dict[str, Support]]:
@@ -57,7 +60,8 @@ def from_numpyro(
         support: for each latent site.
 
     Raises:
-        ValueError: the model subsamples, has a site that cannot be sampled, or rules out its data.
+        ValueError: the model subsamples, uses random keys, has a site that cannot be sampled, or
+            rules out its data.
 
     >>> import numpyro, numpyro.distributions as dist
     >>> def coin(tosses, heads):
@@ -68,15 +72,14 @@ def from_numpyro(
     -1.74
     """
     require("numpyro", "jm.from_numpyro", "numpyro")
-    from jmcmc.bridges import sites
+    from jmcmc.bridges import possible, randomness, sites
 
     if not callable(model):
         raise TypeError(f"Expected a NumPyro model, which is a function, but got {model!r}.")
 
-    def call() -> None:
-        model(*args, **kwargs)
-
+    call = randomness.Seeded(lambda: model(*args, **kwargs))
     latents = sites.find_latents(call)
+    randomness.refuse_if_random(call, latents)
     example = {name: latent.like for name, latent in latents.items()}
     whole = stage(lambda position: sites.read(call, latents, position), example)
     support = {name: sites.support_of(name, latents, whole) for name in latents}
@@ -86,4 +89,7 @@ def from_numpyro(
     logdensity = JointDensity(
         density.data, density.program, OfSites(every_site.data, every_site.program)
     )
-    return logdensity, random_start(Target(density, support), example), support
+    target, repair = Target(density, support), possible.repairing(call, latents)
+    if angles := seams.angles(support):
+        support = support | seams.reopened(target, random_start(target, example, repair), angles)
+    return logdensity, random_start(Target(density, support), example, repair), support

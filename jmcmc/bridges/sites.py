@@ -1,7 +1,7 @@
-"""Run a NumPyro model, and read its sites."""
+"""Read a NumPyro model's sites: their supports, and their joint density."""
 
 import copy
-from collections.abc import Callable
+import inspect
 from typing import Any, NamedTuple
 
 import jax
@@ -9,19 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro import handlers
 
-from jmcmc.bridges import constraints
+from jmcmc.bridges import constraints, tracing
 from jmcmc.bridges.parts import part
+from jmcmc.bridges.tracing import Model, Note, Site
 from jmcmc.core.dependent import Dependent
 from jmcmc.core.pytree import is_traced
 from jmcmc.core.staging import Staged, stage
 from jmcmc.core.support import Bounded, Support
-
-Site = dict[str, Any]
-_WRAPPERS = dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution
-# Ends the names of the deterministic sites that carry bounds out of `scan` and `cond`.
-_NOTE = "<jmcmc>"
 
 
 class Latent(NamedTuple):
@@ -30,6 +25,7 @@ class Latent(NamedTuple):
     like: jax.ShapeDtypeStruct
     support: Support
     computed: tuple[str, ...]
+    is_scanned: bool
 
 
 class Reading(NamedTuple):
@@ -40,18 +36,19 @@ class Reading(NamedTuple):
     bounds: dict[str, dict[str, Any]]
 
 
-def find_latents(model: Callable[[], None]) -> dict[str, Latent]:
+def find_latents(model: Model) -> dict[str, Latent]:
     """The latent sites, in the order that the model meets them. Only shapes are computed."""
-    found = {}
+    found, scanned = {}, {}
 
     def run(zero: jax.Array) -> dict[str, jax.Array]:
         def placeholder(site: Site) -> jax.Array:
             _refuse_unless_random(site)
             constraint = found[site["name"]] = constraints.entrywise(site["fn"].support)
+            scanned[site["name"]] = tracing.step_of(site) is not None
             dtype = jnp.result_type(int if constraint.is_discrete else float)
-            return jnp.full(_shape(site), zero, dtype)
+            return jnp.full(tracing.shape_of(site), zero, dtype)
 
-        trace = _trace(model, placeholder)
+        trace = tracing.trace(model, placeholder)
         return {name: trace[name]["value"] for name in found}
 
     values = jax.eval_shape(run, 0)
@@ -64,36 +61,34 @@ def find_latents(model: Callable[[], None]) -> dict[str, Latent]:
             end for end, bound in constraints.bounds(constraint).items() if is_traced(bound)
         ]
         support = constraints.fixed_support(name, constraint, like)
-        latents[name] = Latent(like, support, tuple(computed))
+        latents[name] = Latent(like, support, tuple(computed), scanned[name])
     return latents
 
 
-def read(model: Callable[[], None], latents: dict[str, Latent], position: Site) -> Reading:
+def read(model: Model, latents: dict[str, Latent], position: Site) -> Reading:
     """Run the model with its latent sites at `position`."""
 
     def value(site: Site) -> jax.Array:
         name = site["name"]
         if latents[name].computed:
             ends = constraints.bounds(constraints.entrywise(site["fn"].support))
-            note = {
-                end: jnp.broadcast_to(ends[end], _shape(site)) for end in latents[name].computed
-            }
-            step = site["infer"].get("_scan_current_index")
-            numpyro.deterministic(f"{_NOTE}{name}{_NOTE}", (note, step))
+            shape = tracing.shape_of(site)
+            moving = {end: jnp.broadcast_to(ends[end], shape) for end in latents[name].computed}
+            tracing.note(site, "bounds", moving)
+        if (unused := _unused_entries(site)) is not None:
+            tracing.note(site, "unused entries", unused)
         return position[name]
 
-    trace = _trace(model, value)
-    total, inside, deterministic, bounds = jnp.zeros(()), jnp.ones((), bool), {}, {}
+    trace = tracing.trace(model, value)
+    total, inside, deterministic = jnp.zeros(()), jnp.ones((), bool), {}
     for name, site in trace.items():
         if site["type"] == "sample":
-            total += _log_prob(site, trace)
-        elif site["type"] == "deterministic" and name.endswith(_NOTE):
-            note, steps = site["value"]
-            # A reversed scan takes its values in the order of its steps, but stacks the other way.
-            ends = {end: bound if steps is None else bound[steps] for end, bound in note.items()}
-            bounds[name.split(_NOTE)[1]] = ends
-        elif site["type"] == "deterministic":
+            total += _log_prob(site)
+        elif site["type"] == "deterministic" and not isinstance(site["value"], Note):
             deterministic[name] = site["value"]
+    for name, note in tracing.notes(trace, "unused entries").items():
+        total += _log_prior(trace[name], note.value)
+    bounds = {name: note.by_step() for name, note in tracing.notes(trace, "bounds").items()}
     for name, latent in latents.items():
         x, ends = position[name], _known_bounds(latent.support) | bounds.get(name, {})
         if latent.support.is_discrete:
@@ -107,7 +102,7 @@ def read(model: Callable[[], None], latents: dict[str, Latent], position: Site) 
 
 def support_of(name: str, latents: dict[str, Latent], whole: Staged) -> Support:
     """A site's support with its computed bounds. `whole` is `read`, staged."""
-    _, fixed, computed = latents[name]
+    fixed, computed = latents[name].support, latents[name].computed
     if not computed:
         return fixed
     known, moving = _known_bounds(fixed), {}
@@ -133,46 +128,38 @@ def _known_bounds(support: Support) -> dict[str, Any]:
     return {end: getattr(support, end, None) for end in ("low", "high")}
 
 
-def _trace(model: Callable[[], None], value_of_latent: Callable[[Site], Any]) -> dict[str, Site]:
-    def substitute(site: Site) -> Any:
-        if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
-            raise ValueError(
-                f"Plate {site['name']!r} subsamples its data, which would give draws from the "
-                "wrong posterior. Remove subsample_size."
-            )
-        is_latent = site["type"] == "sample" and not site["is_observed"]
-        return value_of_latent(site) if is_latent else None
-
-    # The key is for initialising networks. A site that asked for one would be fixed by chance.
-    seeded = handlers.seed(model, 0, hide_types=["sample", "plate", "control_flow"])
-    # Validation is what makes the density zero where data lie outside a moving support.
-    with numpyro.validation_enabled():
-        return handlers.trace(handlers.substitute(seeded, substitute_fn=substitute)).get_trace()
-
-
-def _shape(site: Site) -> tuple[int, ...]:
-    return site["fn"].shape(site["kwargs"]["sample_shape"])
-
-
-def _layers(distribution: Any) -> list[Any]:
-    """A distribution and those inside it that have the same support, outermost first."""
-    inner = _layers(distribution.base_dist) if isinstance(distribution, _WRAPPERS) else []
-    return [distribution, *inner]
-
-
 def _refuse_unless_random(site: Site) -> None:
-    if isinstance(_layers(site["fn"])[-1], dist.Delta):
+    if isinstance(tracing.layers_of(site["fn"])[-1], dist.Delta):
         raise ValueError(
             f"Site {site['name']!r} is a Delta, which has no density. Use numpyro.deterministic."
         )
 
 
-def _log_prob(site: Site, trace: dict[str, Site]) -> jax.Array:
-    layers = _layers(site["fn"])
-    # `obs_mask` leaves unused entries with no prior, to drift for ever. A prior changes no other.
-    stem, _, suffix = site["name"].rpartition("_")
-    if suffix == "unobserved" and f"{stem}_observed" in trace and site["scale"] is None:
-        layers = layers[-1:]
+def _unused_entries(site: Site) -> jax.Array | None:
+    """Of a site that `obs_mask` made, the entries for which the model takes another site's.
+
+    Its name and its mask prove nothing, as a user may write the same and use every entry. Only the
+    function that called `numpyro.sample` tells them apart.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not numpyro.sample.__code__:
+        frame = frame.f_back
+    caller = frame and frame.f_back
+    if caller is None or caller.f_code is not numpyro.primitives._masked_observe.__code__:
+        return None
+    is_observed = jnp.asarray(caller.f_locals["obs_mask"], bool)
+    is_second = "observed" in caller.f_locals
+    return jnp.broadcast_to(is_observed == is_second, site["fn"].batch_shape)
+
+
+def _log_prior(site: Site, unused: jax.Array) -> jax.Array:
+    """Unused entries have no density, and would drift for ever. A prior changes no other entry."""
+    terms = _unvalidated(tracing.layers_of(site["fn"]), unmasked=True).log_prob(site["value"])
+    return jnp.where(unused, terms, 0).sum()
+
+
+def _log_prob(site: Site) -> jax.Array:
+    layers = tracing.layers_of(site["fn"])
     if not site["is_observed"] or _is_known_possible(site, layers):
         layers[0] = _unvalidated(layers)
     with numpyro.validation_enabled():
@@ -183,8 +170,8 @@ def _log_prob(site: Site, trace: dict[str, Site]) -> jax.Array:
 def _is_known_possible(site: Site, layers: list[Any]) -> bool:
     """Whether an observation is seen to be in its support now, so that no step need check it."""
     core = layers[-1]
-    is_masked = any(isinstance(layer, dist.MaskedDistribution) for layer in layers)
-    if is_masked or isinstance(core, dist.Unit) or not vars(core).get("_validate_args", True):
+    is_validated = vars(core).get("_validate_args", True)
+    if tracing.is_masked(layers) or isinstance(core, dist.Unit) or not is_validated:
         return False
     support = constraints.entrywise(core.support)
     if is_traced((site["value"], support)) or dist.constraints.is_dependent(support):
@@ -200,10 +187,12 @@ def _is_known_possible(site: Site, layers: list[Any]) -> bool:
     return not is_traced(possible)
 
 
-def _unvalidated(layers: list[Any]) -> Any:
+def _unvalidated(layers: list[Any], unmasked: bool = False) -> Any:
     """The outermost layer, without its test of the value. Tests of parts, as in a mixture, stay."""
     outer = copy.copy(layers[0])
     outer._validate_args = False
+    if unmasked and isinstance(outer, dist.MaskedDistribution):
+        outer._mask = True
     if layers[1:]:
-        outer.base_dist = _unvalidated(layers[1:])
+        outer.base_dist = _unvalidated(layers[1:], unmasked)
     return outer

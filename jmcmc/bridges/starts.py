@@ -1,14 +1,16 @@
 """Random starts for a model that comes with none."""
 
 import functools
+import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmcmc.bridges.circle import Circle
 from jmcmc.core import random
-from jmcmc.core.pytree import PyTree, take
+from jmcmc.core.pytree import PyTree, is_float, is_traced, select, take
 from jmcmc.core.staging import Staged, stage
 from jmcmc.core.target import Target, float_dtype
 
@@ -19,6 +21,8 @@ _BOXES_PER_DOUBLING = 20
 # Warm-up may never climb from there. Points keep their directions, and so still lie apart.
 _REACHES = np.array([1, 0.5, 0.25], np.float32)
 _CLIFF = 1000.0
+# If the data hold NaN or infinity, one attempt in so many repeats the last with those filled in.
+_ATTEMPTS_PER_PROBE = 11
 
 
 class RandomStart(Staged):
@@ -28,28 +32,46 @@ class RandomStart(Staged):
         return super().__call__(random.fold(random.as_key(key), 0))
 
 
-def random_start(target: Target, example: PyTree) -> RandomStart:
+def random_start(target: Target, example: PyTree, repair: Staged | None) -> RandomStart:
     """key -> a position, uniform in a box of unconstrained coordinates, where sampling can begin.
 
     After some failures the boxes grow and shrink by turns. The last attempt is in the first again,
-    so that if all fail, the sampler reports an ordinary point.
+    so that if all fail, the sampler reports an ordinary point. If a point fails only through NaN or
+    infinity in the data, the search ends there, and the sampler reports those.
+
+    `repair` takes a key and a position, and makes its discrete values possible.
     """
     leaves, structure = jax.tree.flatten(example)
-    search = stage(lambda key: _search(target, key, structure, tuple(leaves)), random.example())
+    given = target, _with_finite_data(target), repair
+    search = stage(lambda key: _search(*given, key, structure, tuple(leaves)), random.example())
     return RandomStart(search.data, search.program)
 
 
 @functools.partial(jax.jit, static_argnames=("structure", "leaves"))
-def _search(target: Target, key: jax.Array, structure: Any, leaves: tuple[Any, ...]) -> PyTree:
-    target, like = jax.lax.stop_gradient(target), structure.unflatten(leaves)
+def _search(
+    target: Target,
+    filled: Target | None,
+    repair: Staged | None,
+    key: jax.Array,
+    structure: Any,
+    leaves: tuple[Any, ...],
+) -> PyTree:
+    target, filled, repair = jax.lax.stop_gradient((target, filled, repair))
+    like = structure.unflatten(leaves)
 
     def attempt(loop: tuple[Any, Any, PyTree]) -> tuple[Any, Any, PyTree]:
-        box = jnp.where(loop[0] < _ATTEMPTS, jnp.maximum(loop[0] - _USUAL_ATTEMPTS, 0), 0)
+        number, tried = loop[0], target
+        if filled is not None:
+            is_probe = (number + 1) % _ATTEMPTS_PER_PROBE == 0
+            number, tried = number - is_probe, select(is_probe, filled, target)
+        box = jnp.where(number < _ATTEMPTS, jnp.maximum(number - _USUAL_ATTEMPTS, 0), 0)
 
         def candidate(reach: jax.Array) -> tuple[PyTree, jax.Array]:
-            coordinates = _in_box(target, like, random.fold(key, loop[0]), box, reach)
+            coordinates = _in_box(target, like, random.fold(key, number), box, reach)
             position, _ = target.constrain(coordinates, like)
-            return position, _height(target, position)
+            if repair is not None:
+                position = repair(random.fold(key, number, 1), position)
+            return position, _height(tried, position)
 
         positions, heights = jax.lax.map(candidate, _REACHES)
         chosen = jnp.argmax(heights >= heights.max() - _CLIFF)
@@ -61,6 +83,23 @@ def _search(target: Target, key: jax.Array, structure: Any, leaves: tuple[Any, .
     )[2]
 
 
+def _with_finite_data(target: Target) -> Target | None:
+    """With the last finite entry in place of each that is not, or `None` if all are."""
+
+    def filled(array: Any) -> Any:
+        if is_traced(array) or not is_float(array) or np.isfinite(array).all():
+            return array
+        flat = np.append(1, array).astype(array.dtype)
+        last = np.maximum.accumulate(np.isfinite(flat) * np.arange(flat.size))
+        return flat[last[1:]].reshape(array.shape)
+
+    data = target.logdensity.data
+    new = tuple(map(filled, data))
+    if all(map(operator.is_, new, data)):
+        return None
+    return target.replace(logdensity=target.logdensity.replace(data=new))
+
+
 def _in_box(target: Target, like: PyTree, key: jax.Array, box: Any, reach: Any) -> jax.Array:
     radius = reach * _RADIUS * 2 ** (jnp.where(box % 2, box, -box) / _BOXES_PER_DOUBLING)
     dtype = float_dtype(like)
@@ -68,7 +107,9 @@ def _in_box(target: Target, like: PyTree, key: jax.Array, box: Any, reach: Any) 
     pairs: list[Any] = target.leaves(like)
     for number, (support, leaf) in enumerate(pairs):
         uniform = random.uniform(key, support.free_shape(leaf.shape), dtype, number)
-        if not support.is_discrete or support.low is None:
+        if isinstance(support, Circle):
+            part = reach * jax.scipy.special.logit(uniform)  # All the way round.
+        elif not support.is_discrete or support.low is None:
             part = radius * (2 * uniform - 1)
         elif support.high is None:
             part = support.low + radius * (1 + uniform) / 2
