@@ -10,12 +10,14 @@ import numpy as np
 
 from jmcmc.core import random
 from jmcmc.core.blackbox import boxes_in
+from jmcmc.core.fingerprint import digest
 from jmcmc.core.model import declared_support
-from jmcmc.core.pytree import Frozen, PyTree, as_arrays, static
+from jmcmc.core.pytree import Frozen, PyTree, as_arrays, is_float, static
 from jmcmc.core.sampler import Sampler, blank_info, check_sampler
-from jmcmc.core.seal import sealed
+from jmcmc.core.scans import stable_scan
+from jmcmc.core.seal import refuse_discrete, sealed
 from jmcmc.core.shards import within_shard
-from jmcmc.core.staging import digest, stage
+from jmcmc.core.staging import Staged, stage
 from jmcmc.core.start import check_start
 from jmcmc.core.state import State
 from jmcmc.core.target import Target, bind_target, fit_dtypes, resolve_support
@@ -30,6 +32,7 @@ class Kernel(Frozen):
     # Tells compiled programs apart when the user's own sampler classes read different globals.
     signature: Hashable = static(None, repr=False)
 
+    @stable_scan()
     def init(self, position: PyTree) -> State:
         """The state of a chain that starts at `position`."""
         kernel, position = self.bind(as_arrays(position, "The position"))
@@ -37,12 +40,16 @@ class Kernel(Frozen):
         check_start(kernel.target, position, state)
         return state
 
+    @stable_scan()
     def __call__(self, key: jax.Array, state: State) -> State:
         """The state after one step."""
         if not isinstance(state, State):
             raise TypeError(f"Expected a state, but got {state!r}. Use kernel.init(position).")
-        return self.bind(state.position)[0]._run(_advance, random.as_key(key), state)
+        kernel, position = self.bind(state.position)
+        key = random.as_key(key)
+        return kernel._run(_advance, key if self.pathwise else kernel.guard(key, position), state)
 
+    @stable_scan()
     def refresh(self, state: State) -> State:
         """The same state with all that is cached recomputed, for when the target has changed."""
         fresh = self.bind(state.position)[0]._run(_start, state.position, state.memory)
@@ -52,6 +59,17 @@ class Kernel(Frozen):
         if self.pathwise:
             return function(self, *arguments)
         return sealed(functools.partial(within_shard, function), self, *arguments)
+
+    def guard(self, key: jax.Array, position: PyTree, keep: Staged | None = None) -> jax.Array:
+        """`key`, which refuses any derivative in this bound kernel if its draws are discrete.
+
+        :meta private:
+        """
+        pairs = self.target.leaves(position)
+        discrete = any(support.is_discrete or not is_float(leaf) for support, leaf in pairs)
+        if keep is not None and not all(map(is_float, jax.tree.leaves(keep.shape()))):
+            return refuse_discrete(key, (self, keep))
+        return refuse_discrete(key, self) if discrete else key
 
     def bind(self, position: PyTree) -> tuple["Kernel", PyTree]:
         """Check and stage everything for positions like this one, and settle their dtypes.

@@ -17,6 +17,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jmcmc.core.pytree import PyTree, is_float, is_traced
+from jmcmc.core.staging import Staged
 
 
 def sealed(function: Callable[..., Any], *arguments: PyTree) -> Any:
@@ -41,6 +42,32 @@ def seal(results: PyTree, causes: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: next(marked) if _is_real(leaf) else leaf, results)
 
 
+def refuse_discrete(value: PyTree, causes: PyTree) -> PyTree:
+    """`value`, which raises at once if `causes` are differentiated, in either mode.
+
+    JAX drops the derivative at an integer, so `seal` would never see it used. Give a `value` that
+    the draws depend on, such as their key, so that this is not dropped as unused.
+    """
+    parts = jax.tree.leaves(causes, is_leaf=lambda part: isinstance(part, Staged))
+    sources = [leaf for part in parts for leaf in _differentiable_leaves(part)]
+    if not sources:
+        return value
+    return jax.tree.map(lambda leaf: _discrete.bind(leaf, *sources, count=1)[0], value)
+
+
+def _differentiable_leaves(part: Any) -> list[Any]:
+    """Without the arrays that a staged function reads only through `stop_gradient`."""
+    if not isinstance(part, Staged) or not is_traced(part):
+        return list(filter(is_varied, jax.tree.leaves(part)))
+    jaxpr = part.program.closed.jaxpr
+    live = set(map(id, jaxpr.outvars))
+    for equation in reversed(jaxpr.eqns):
+        if equation.primitive.name != "stop_gradient" and live & set(map(id, equation.outvars)):
+            live.update(map(id, equation.invars))
+    pairs = zip(part.data, jaxpr.invars, strict=False)
+    return [leaf for leaf, var in pairs if is_varied(leaf) and id(var) in live]
+
+
 def is_varied(leaf: Any) -> bool:
     """Whether a derivative could pass through this leaf."""
     return isinstance(leaf, jax.core.Tracer) and jnp.issubdtype(leaf.dtype, jnp.inexact)
@@ -54,8 +81,31 @@ def _first(*operands: Any, count: int) -> list[Any]:
     return list(operands[:count])
 
 
-def _seal_batched(operands: Sequence[Any], axes: Sequence[Any], *, count: int) -> Any:
-    return _seal.bind(*operands, count=count), axes[:count]
+def _identity(name: str, jvp: Callable[..., Any]) -> core.Primitive:
+    """The identity on its first `count` operands. The rest are there for their tangents."""
+
+    def batched(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, count: int) -> Any:
+        return primitive.bind(*operands, count=count), axes[:count]
+
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(_first)
+    primitive.def_abstract_eval(_first)
+    mlir.register_lowering(primitive, lambda _, *operands, count: _first(*operands, count=count))
+    batching.fancy_primitive_batchers[primitive] = batched
+    ad.primitive_jvps[primitive] = jvp
+    return primitive
+
+
+def _discrete_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, count: int) -> Any:
+    if all(type(tangent) is ad.Zero for tangent in tangents[count:]):
+        return _discrete.bind(*primals, count=count), tangents[:count]
+    raise TypeError(
+        "Discrete draws cannot be differentiated, but a value that is being differentiated decides "
+        "their distribution. JAX would silently leave that out of the derivative. Use "
+        "jm.expectation for the gradient of an average. To treat the draws as data, put "
+        "jax.lax.stop_gradient on the parameters that the sampler is given, not on the draws."
+    )
 
 
 def _seal_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, count: int) -> Any:
@@ -81,14 +131,8 @@ def _transpose(cotangent: Any, tangent: Any) -> list[Any]:
     )
 
 
-# The identity on its first `count` operands. The rest are there for their tangents.
-_seal = core.Primitive("jmcmc_seal")
-_seal.multiple_results = True
-_seal.def_impl(_first)
-_seal.def_abstract_eval(_first)
-mlir.register_lowering(_seal, lambda _, *operands, count: _first(*operands, count=count))
-batching.primitive_batchers[_seal] = _seal_batched
-ad.primitive_jvps[_seal] = _seal_jvp
+_seal = _identity("jmcmc_seal", _seal_jvp)
+_discrete = _identity("jmcmc_discrete_draws", _discrete_jvp)
 
 _refuse = core.Primitive("jmcmc_refused_derivative")
 _refuse.def_impl(_nan)

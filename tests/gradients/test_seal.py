@@ -112,3 +112,39 @@ def test_an_invalid_run_raises_inside_grad():
 
     with pytest.raises(jm.SamplingError, match="float64"):
         jax.grad(loss)(1e8 * ONE)
+
+
+def coin(logit):
+    return lambda k: logit * k
+
+
+def discrete_chain(logit, start=0, **options):
+    step = jm.kernel(coin(logit), jm.Enumerate(), jm.discrete([0, 1]), **options)
+    keys = jax.random.split(KEY, 3)
+    return jax.lax.scan(lambda state, key: (step(key, state), None), step.init(start), keys)[0]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("transform", [*REVERSE.values(), jax.jacfwd])
+@pytest.mark.parametrize("start", [0, False, 0.0])
+def test_a_discrete_kernel_refuses_at_the_call(transform, start):
+    def loss(logit):
+        return logit * (discrete_chain(logit, start).position > 0)
+
+    with pytest.raises(TypeError, match="stop_gradient on the parameters"):
+        jax.eval_shape(transform(loss), ONE)
+
+
+def test_a_discrete_kernel_takes_stopped_parameters():
+    def stopped_inside(logit):
+        step = jm.kernel(lambda k: stop_gradient(2 * logit) * k, jm.Enumerate(), jm.integer(0, 1))
+        return logit * step(KEY, step.init(0)).position
+
+    def stopped_outside(logit):
+        return logit * discrete_chain(stop_gradient(logit)).position
+
+    def pathwise(logit):
+        return discrete_chain(logit, pathwise=True).logdensity
+
+    for loss in stopped_inside, stopped_outside, pathwise:
+        assert jax.grad(jax.jit(loss))(30 * ONE) == 1
