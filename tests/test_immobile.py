@@ -161,3 +161,22 @@ def test_padding_raises_no_alarm_unless_something_reads_it():
     assert sample(first, lambda x: x[0]).ok
     assert "x[1] never moved" in problems(sample(first, lambda x: x[0] + x[2]))
     assert "x[1] never moved" in problems(sample(lambda x: first(x - x[1]), lambda x: x[0]))
+
+
+def test_an_angle_across_the_seam_is_not_ok_until_the_interval_is_moved():
+    def sample(seed, heading, centre):
+        def logdensity(x):
+            return 50 * jnp.cos(x - np.array([heading]))[0]
+
+        support = jm.interval(centre - np.pi, centre + np.pi)
+        return doubtful(key(seed), logdensity, 3.0, support=support)
+
+    texts = [problems(sample(seed, 3.05, 0)) for seed in range(20)]
+    assert any("density is as high at the other" in text for text in texts)
+    assert sample(0, 3.05, 3).ok and sample(0, 2.0, 0).ok
+
+
+def test_a_probability_near_zero_is_ok():
+    assert jm.sample(
+        key(), lambda p: stats.beta.logpdf(p, 0.5, 40), 0.5, support=jm.interval(0, 1)
+    ).ok

@@ -204,4 +204,10 @@ def _statistics(backend: Backend, running: Running, anchor: Array | None) -> sum
     size = xp.where(complete | by_chain, size, xp.nan)
     rhat = xp.where(complete, rhat, whole.rhat if by_chain else xp.nan)
     rhat = xp.where(draws >= series.FEWEST_DRAWS, rhat, xp.nan)
-    return whole._replace(mcse=whole.sd / xp.sqrt(size), ess_bulk=size, ess_tail=size, rhat=rhat)
+    whole = whole._replace(mcse=whole.sd / xp.sqrt(size), ess_bulk=size, ess_tail=size, rhat=rhat)
+    if batches < _BATCHES:
+        return whole
+    # The kurtosis at which so many independent draws would leave the variance this uncertain.
+    centred = (origin - origin[0] + running.offsets) / whole.sd
+    squares = (centred - centred.mean((0, 1))) ** 2 + (running.spreads / whole.sd) ** 2
+    return whole._replace(kurtosis=1 + squares.var((0, 1)) * size / (batches * chains))

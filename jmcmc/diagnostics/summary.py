@@ -29,7 +29,7 @@ class Statistics(NamedTuple):
     ess_tail: Array
     rhat: Array
     nested_rhat: Array
-    kurtosis: Array  # 3 for a normal. Like the quantiles, it is NaN without ranks.
+    kurtosis: Array  # 3 for a normal. Running statistics estimate it from their batches.
     # From the widths w of the central 50%, 90% and 98% of the draws.
     tail_width: Array  # w98 / w50: 3.4 for a normal, 4.2 for an exponential, 5.9 for t(3)
     tail_growth: Array  # (w98 - w90) / (w90 - w50): 1 for exponential tails, more for heavier

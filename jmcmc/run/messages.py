@@ -133,6 +133,11 @@ _SENTENCES = {
         "it, as in a spike-and-slab prior. The run cannot weigh the two. Sum the entry out, or "
         "give a move that changes them together, with jm.MetropolisHastings."
     ),
+    "far end": (
+        "{entry} keeps to one end of its interval, but the density is as high at the other, which "
+        "no chain reached. For an angle, move the interval so that its mode is in the middle. "
+        "Otherwise {across_modes}."
+    ),
     "constant": (
         "{entry} never changed, nor did the rest of its leaf, and with no JAX log-density nothing "
         "shows that it is certain. Check that the sampler can change it. If it is meant to be "
@@ -183,7 +188,7 @@ def sentence(check: Check, result: Any) -> str:
         details["move"] = [*names, "Warm-up"][details["move"]]
     if "tail" in details:
         details["part"] = "tail" if details["tail"] else "bulk"
-    if check.topic in ("unmixed", "stuck", "apart"):
+    if check.topic in ("unmixed", "stuck", "apart", "far end"):
         details["across_modes"] = _across_modes(result.kernel.sampler)
     details["block"] = f" of block {check.block}" if check.block else ""
     details["witness"] = ""

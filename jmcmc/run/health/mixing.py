@@ -30,7 +30,7 @@ _NOTABLE_SD_ERROR, _TOLERATED_SD_ERROR = 0.05, 0.1
 _LONG_CHAIN = 200
 # A heavy tail is this wide, and grows faster than an exponential one by more than chance. These
 # were set on runs of Student's t(3), which should fail, and of Laplace's law, which should not.
-_WIDE_TAIL, _FALSE_TAIL, _TAIL_GROWTH_NOISE = 4.7, 0.3, 3.8
+_WIDE_TAIL, _FALSE_TAIL, _TAIL_GROWTH_NOISE, _HEAVY_KURTOSIS = 4.7, 0.3, 3.8, 10.0
 # It passes with this share of the draws' number as its ESS, or with enough for t(3)'s sd.
 _NEARLY_INDEPENDENT, _ESS_FOR_HEAVY_TAILS = 0.7, 10_000
 
@@ -161,7 +161,9 @@ def _heavy_tail(xp: Any, evidence: Evidence) -> Check:
     ess, total = xp.minimum(stats.ess_bulk, stats.ess_tail), len(stats.chain_mean) * evidence.draws
     chance = _deviate(_FALSE_TAIL, len(ess)) * _TAIL_GROWTH_NOISE / xp.sqrt(ess)
     heavy = (stats.tail_width > _WIDE_TAIL) & (stats.tail_growth > 1 + chance)
-    heavy &= xp.isfinite(stats.tail_width) & ~evidence.integers
+    # With no stored draws there are no quantiles, and only the kurtosis is left to go by.
+    by_moments = xp.isnan(stats.quantiles[0]) & (stats.kurtosis > _HEAVY_KURTOSIS * (1 + chance))
+    heavy = ((heavy & xp.isfinite(stats.tail_width)) | by_moments) & ~evidence.integers
     needed = xp.minimum(_NEARLY_INDEPENDENT * total, _ESS_FOR_HEAVY_TAILS)
     failed = heavy & (ess < needed)
     worst = _highest(xp, 1 / ess, failed)

@@ -1,11 +1,12 @@
-"""Entries that never changed, or hardly ever: are they certain, or can the chains not move them?
+"""Values that the chains never took, or hardly ever: are they improbable, or out of reach?
 
-The draws cannot tell, so the density is evaluated next to them. That is done only if there are
-such entries.
+The draws cannot tell, so the density is evaluated there. Outside a trace, nothing is compiled for
+that unless some entry is in doubt.
 
 neighbours.py   the discrete entries as one vector, and the odds of their nearby values
 proof.py        which values the density rules out whatever the other entries are
 joint.py        the odds of a value once other entries have followed it
+ends.py         mass at the end of an interval that no chain reached
 unused.py       continuous entries that nothing reads
 """
 
@@ -21,9 +22,10 @@ from jmcmc.core.blackbox import boxes_in
 from jmcmc.core.model import Model
 from jmcmc.core.pytree import PyTree, is_traced, namespace
 from jmcmc.core.staging import Staged
+from jmcmc.core.support import Bounded
 from jmcmc.core.target import Target
 from jmcmc.run.health.check import DOUBTFUL, Check, check
-from jmcmc.run.immobile import joint, neighbours, proof, unused
+from jmcmc.run.immobile import ends, joint, neighbours, proof, unused
 
 # Below this variance, the limits on R-hat and ESS would pass an entry that made a single visit.
 _RARE_VARIANCE = 0.015
@@ -41,30 +43,44 @@ class Findings(NamedTuple):
 
 def examine(target: Target, keep: Staged | None, visited: list[PyTree], sd: Any) -> Findings:
     """From each chain's position at a few times, the last first, and the sds of the records."""
-    discrete = [support.is_discrete for support, _ in target.leaves(visited[0])]
-    if isinstance(target.logdensity, Model) or (keep is None and not any(discrete)):
+    supports = [support for support, _ in target.leaves(visited[0])]
+    discrete = [support.is_discrete for support in supports]
+    is_plain = keep is None and not any(s.is_discrete or isinstance(s, Bounded) for s in supports)
+    if is_plain or isinstance(target.logdensity, Model):
         return Findings((), np.False_)
     xp = namespace((target, keep, visited, sd))
     states = jax.tree.map(
         lambda *rows: xp.concatenate([xp.asarray(x)[:_MOST_CHAINS] for x in rows]), *visited
     )
     same = [(x == x[0]).all(0).ravel() for x in jax.tree.leaves(states)]
-    sd = xp.asarray(sd)
+    can_ask = target.logdensity is not None and not boxes_in(target)
 
     is_unused: Any = np.False_
     if keep is not None and not all(discrete) and not boxes_in(target):
         still = [flags & (not d) for flags, d in zip(same, discrete, strict=True)]
         probe = functools.partial(unused.is_unused, target, keep, states, still)
         is_unused = _when(xp.concatenate(still).any(), probe, np.False_)
-    if not any(discrete):
-        return Findings((), is_unused)
 
-    variance = sd**2 if keep is None else None
-    rare = xp.concatenate(same) & (True if variance is None else variance < _RARE_VARIANCE)
-    if target.logdensity is None or boxes_in(target):
-        constant = rare & (sd == 0 if keep is None else (sd == 0).any())
-        return Findings((_whole_leaf(xp, target, states, constant),), is_unused)
-    return Findings(_by_density(xp, target, states, rare, variance), is_unused)
+    checks = _far_end(xp, target, states) if can_ask else ()
+    if any(discrete):
+        sd = xp.asarray(sd)
+        variance = sd**2 if keep is None else None
+        rare = xp.concatenate(same) & (True if variance is None else variance < _RARE_VARIANCE)
+        if can_ask:
+            checks += _by_density(xp, target, states, rare, variance)
+        else:
+            constant = rare & (sd == 0 if keep is None else (sd == 0).any())
+            checks += (_whole_leaf(xp, target, states, constant),)
+    return Findings(checks, is_unused)
+
+
+def _far_end(xp: Any, target: Target, states: PyTree) -> tuple[Check, ...]:
+    near = ends.near_one_end(xp, target, states)
+    if not (flags := [leaf.any() for leaf in jax.tree.leaves(near) if leaf.size]):
+        return ()
+    probe = functools.partial(ends.unvisited, target, states, near)
+    failed, entry = _when(xp.stack(flags).any(), probe, (np.False_, np.int32(0)))
+    return (check("far end", DOUBTFUL, failed, entry=entry),)
 
 
 def _whole_leaf(xp: Any, target: Target, states: PyTree, constant: Any) -> Check:
