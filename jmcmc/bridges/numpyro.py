@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jmcmc.bridges import seams
 from jmcmc.bridges.parts import part
+from jmcmc.bridges.paths import Path
 from jmcmc.bridges.starts import random_start
 from jmcmc.core.extras import require
 from jmcmc.core.pytree import as_arrays
@@ -83,6 +84,9 @@ def from_numpyro(
     example = {name: latent.like for name, latent in latents.items()}
     whole = stage(lambda position: sites.read(call, latents, position), example)
     support = {name: sites.support_of(name, latents, whole) for name in latents}
+    for name in whole.shape().terms:
+        terms = stage(part(whole, lambda reading, n=name: reading.terms[n]).evaluate, example)  # type: ignore[misc]
+        support[name] = Path(**vars(support[name]), terms=OfSites(terms.data, terms.program))
     density = stage(part(whole, lambda reading: reading.logdensity).evaluate, example)
     derived = part(whole, lambda reading: reading.deterministic)
     every_site = stage(lambda position: position | derived.evaluate(position), example)

@@ -10,13 +10,13 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from jmcmc.bridges import constraints, tracing
+from jmcmc.bridges import constraints, paths, tracing
 from jmcmc.bridges.parts import part
 from jmcmc.bridges.tracing import Model, Note, Site
 from jmcmc.core.dependent import Dependent
 from jmcmc.core.pytree import is_traced
 from jmcmc.core.staging import Staged, stage
-from jmcmc.core.support import Bounded, Support
+from jmcmc.core.support import Bounded, Integer, Support
 
 
 class Latent(NamedTuple):
@@ -27,13 +27,28 @@ class Latent(NamedTuple):
     computed: tuple[str, ...]
     is_scanned: bool
 
+    @property
+    def is_path(self) -> bool:
+        """Whether it takes one of the same few whole numbers at each of a scan's steps."""
+        support = self.support
+        if not self.is_scanned or not isinstance(support, Integer) or self.like.shape[0] < 2:
+            return False
+        is_uniform = not any(np.ndim(end) for end in (support.low, support.high))
+        return is_uniform and 1 < (support.count or 0) <= paths.MOST_VALUES
+
 
 class Reading(NamedTuple):
-    """What a run of the model gives at one position. `bounds` are the computed ones."""
+    """What a run of the model gives at one position.
+
+    Attributes:
+        bounds: the computed ones.
+        terms: for each path, the terms of the log-density that go with each of its entries.
+    """
 
     logdensity: Any
     deterministic: dict[str, Any]
     bounds: dict[str, dict[str, Any]]
+    terms: dict[str, jax.Array]
 
 
 def find_latents(model: Model) -> dict[str, Latent]:
@@ -77,15 +92,18 @@ def read(model: Model, latents: dict[str, Latent], position: Site) -> Reading:
             tracing.note(site, "bounds", moving)
         if (unused := _unused_entries(site)) is not None:
             tracing.note(site, "unused entries", unused)
+        if latents[name].is_path:
+            tracing.note(site, "steps", None)
         return position[name]
 
     trace = tracing.trace(model, value)
-    total, inside, deterministic = jnp.zeros(()), jnp.ones((), bool), {}
-    for name, site in trace.items():
-        if site["type"] == "sample":
-            total += _log_prob(site)
-        elif site["type"] == "deterministic" and not isinstance(site["value"], Note):
-            deterministic[name] = site["value"]
+    terms = [_log_prob(site) for site in trace.values() if site["type"] == "sample"]
+    total, inside = sum(map(jnp.sum, terms), jnp.zeros(())), jnp.ones((), bool)
+    deterministic = {
+        name: site["value"]
+        for name, site in trace.items()
+        if site["type"] == "deterministic" and not isinstance(site["value"], Note)
+    }
     for name, note in tracing.notes(trace, "unused entries").items():
         total += _log_prior(trace[name], note.value)
     bounds = {name: note.by_step() for name, note in tracing.notes(trace, "bounds").items()}
@@ -97,7 +115,17 @@ def read(model: Model, latents: dict[str, Latent], position: Site) -> Reading:
         else:
             inside &= latent.support.contains(x)
             inside &= Bounded(**ends).contains(x) if latent.computed else True
-    return Reading(jnp.where(inside, total, -np.inf), deterministic, bounds)
+    by_entry = {
+        name: note.replace(value=_by_entry(terms, position[name].shape)).by_step()
+        for name, note in tracing.notes(trace, "steps").items()
+    }
+    return Reading(jnp.where(inside, total, -np.inf), deterministic, bounds, by_entry)
+
+
+def _by_entry(terms: list[jax.Array], shape: tuple[int, ...]) -> jax.Array:
+    """The sum of the terms whose first axes have this shape, over their other axes."""
+    aligned = (x.reshape(*shape, -1).sum(-1) for x in terms if x.shape[: len(shape)] == shape)
+    return sum(aligned, jnp.zeros(shape))
 
 
 def support_of(name: str, latents: dict[str, Latent], whole: Staged) -> Support:
@@ -159,12 +187,13 @@ def _log_prior(site: Site, unused: jax.Array) -> jax.Array:
 
 
 def _log_prob(site: Site) -> jax.Array:
+    """A term for each of its entries."""
     layers = tracing.layers_of(site["fn"])
     if not site["is_observed"] or _is_known_possible(site, layers):
         layers[0] = _unvalidated(layers)
     with numpyro.validation_enabled():
         terms = layers[0].log_prob(jnp.asarray(site["value"]))
-    return jnp.sum(terms if site["scale"] is None else site["scale"] * terms)
+    return jnp.asarray(terms if site["scale"] is None else site["scale"] * terms)
 
 
 def _is_known_possible(site: Site, layers: list[Any]) -> bool:
