@@ -96,7 +96,7 @@ def _climb(target: Target, start: Position) -> tuple[Position, jax.Array]:
 
     z = target.unconstrain(start)
     first = z, jnp.zeros_like(z), jnp.zeros_like(z), (z, jnp.full((), -np.inf, z.dtype))
-    rates = np.geomspace(_FIRST_RATE, _LAST_RATE, _STEPS, dtype=z.dtype)
+    rates = jnp.asarray(np.geomspace(_FIRST_RATE, _LAST_RATE, _STEPS), z.dtype)
     z, value = jax.lax.scan(step, first, rates)[0][-1]
     return target.constrain(z, start)[0], value
 

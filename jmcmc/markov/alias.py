@@ -13,7 +13,7 @@ import numpy as np
 
 from jmcmc.core import random
 from jmcmc.core.pytree import is_traced, namespace
-from jmcmc.markov.arrays import Array, constant, is_sparse, numeric
+from jmcmc.markov.arrays import Array, constant, is_sparse, numeric, search_sorted
 
 _COIN_BITS = 31
 _NARROW = 16
@@ -100,5 +100,5 @@ def _search(rows: Array, values: Array, side: Any) -> Array:
         passed = rows.T[:, :, None] <= values if side == "right" else rows.T[:, :, None] < values
         return passed.sum(0, dtype=np.int32)
     if is_traced(rows):
-        return jax.vmap(lambda row, wanted: jnp.searchsorted(row, wanted, side))(rows, values)
+        return jax.vmap(lambda row, wanted: search_sorted(row, wanted, side))(rows, values)
     return np.array([row.searchsorted(x, side) for row, x in zip(rows, values, strict=True)])

@@ -61,6 +61,17 @@ def loop_while(going: Callable[[Any], Any], body: Callable[[Any], Any], state: A
     return state
 
 
+def search_sorted(row: jax.Array, values: jax.Array, side: str = "left") -> jax.Array:
+    """`jnp.searchsorted`, unrolled: JAX writes that one's loop after `stable_scan` has ended."""
+    passed = jnp.zeros(values.shape, np.int32)
+    for digit in reversed(range(len(row).bit_length())):
+        further = passed + (1 << digit)
+        last = jnp.take(row, further - 1, mode="clip")
+        is_passed = last <= values if side == "right" else last < values
+        passed = jnp.where(is_passed & (further <= len(row)), further, passed)
+    return passed
+
+
 def constant(array: Array) -> Array:
     """`array`, with no derivative."""
     return jax.lax.stop_gradient(array) if is_traced(array) else array

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jmcmc.core import random
 from jmcmc.core.pytree import is_traced, namespace, static
-from jmcmc.core.seal import sealed
+from jmcmc.core.seal import refuse_discrete
 from jmcmc.markov import (
     arguments,
     checks,
@@ -239,14 +239,14 @@ class MarkovChain(Matrix):
 
     def __call__(self, key: jax.Array, state: Any) -> Any:
         """One step: the chain as a kernel."""
-        key, index = random.as_key(key), self._states.index(state)
+        key, index = refuse_discrete(random.as_key(key), self._dense), self._states.index(state)
         if np.ndim(index):
             raise ValueError("A kernel takes one state. For several, use jax.vmap or simulate.")
         if self._traced:
             following = simulation.step_in_row(self._stored[index], key, index < self.size)
         else:
             following = simulation.step(self._tables, key, index, self.size)
-        return sealed(lambda _: self._states.like(state, following), self._dense)
+        return self._states.like(state, following)
 
     def simulate(
         self,
@@ -263,11 +263,15 @@ class MarkovChain(Matrix):
         which each chain draws its own. It is not recorded.
         Labels that are not numbers come in a NumPy array.
         """
-        key, steps = random.as_key(key), settings.whole(steps, "steps")
+        key, steps = (
+            refuse_discrete(random.as_key(key), self._dense),
+            settings.whole(steps, "steps"),
+        )
         if start is None:
             first: Array = np.int32(0)
         elif arguments.is_law(start, self._states, chains):
-            first = simulation.drawn_starts(key, self._given_law(start), chains)
+            law = self._given_law(start)
+            first = simulation.drawn_starts(refuse_discrete(key, law), law, chains)
         else:
             first = self._states.index(labelled.values(start))
         starts = simulation.as_starts(first, chains, steps)
@@ -281,7 +285,7 @@ class MarkovChain(Matrix):
         if is_traced((starts, self._stored)):
             valid = (starts < self.size) & (bool(self._sparse) or ~jnp.isnan(self._dense).any())
             paths = jnp.where(valid[:, None], paths, self.size)
-            return sealed(lambda _: self._states.values(paths), self._dense)
+            return self._states.values(paths)
         if self._states.given is None:
             return paths
         return self._states.values(paths) if numeric else self._states.array[np.asarray(paths)]

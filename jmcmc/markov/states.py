@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.pytree import is_traced
-from jmcmc.markov.arrays import Array
+from jmcmc.markov.arrays import Array, search_sorted
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class States:
             known = (index == states) & (index >= 0) & (index < self.size)
             return jnp.where(known, index, self.size)
         order = np.argsort(numbers).astype(np.int32)
-        index = jnp.take(order, jnp.searchsorted(numbers[order], states), mode="clip")
+        index = jnp.take(order, search_sorted(jnp.asarray(numbers[order]), states), mode="clip")
         return jnp.where(jnp.take(numbers, index) == states, index, self.size)
 
 

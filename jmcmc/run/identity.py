@@ -127,4 +127,4 @@ def _held(closed: core.ClosedJaxpr) -> Iterator[Any]:
         atoms += equation.invars
         for inner in jaxprs.inner_jaxprs(equation):
             yield from _held(inner)
-    yield from (atom.val for atom in atoms if isinstance(atom, core.Literal) and atom.aval.shape)
+    yield from (atom.val for atom in atoms if isinstance(atom, core.Literal) and np.ndim(atom.val))

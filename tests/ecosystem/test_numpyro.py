@@ -13,6 +13,7 @@ from scipy import special, stats
 
 import jmcmc as jm
 from jmcmc.core.dependent import Dependent
+from jmcmc.core.scans import stable_scan
 from tests.checks import assert_mean, assert_moments, key
 
 
@@ -99,6 +100,7 @@ def everything(y):
 
 @pytest.mark.quick
 @pytest.mark.filterwarnings("ignore:Out-of-support")
+@stable_scan()
 def test_the_density_and_the_sites_are_numpyros():
     y = np.array([[0.3, 1.0, 2.0], [4.0, np.nan, 1.0]])
     logdensity, init, support = jm.from_numpyro(everything, y)

@@ -101,3 +101,17 @@ def test_paths_are_not_differentiated():
 
     with pytest.raises(TypeError, match="cannot be differentiated"):
         jax.eval_shape(jax.grad(mean), 0.1)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda p: MarkovChain([[1 - p, p], [0.5, 0.5]]).simulate(KEY, 5),
+        lambda p: MarkovChain([[1 - p, p], [0.5, 0.5]])(KEY, 0),
+        lambda p: MarkovChain(np.eye(2)).simulate(KEY, 5, [1 - p, p]),
+    ],
+)
+def test_integer_paths_refuse_a_derivative(draw):
+    with pytest.raises(TypeError, match="stop_gradient"):
+        jax.eval_shape(jax.grad(lambda p: draw(p).mean()), 0.1)
+    assert jax.grad(lambda p: p * (draw(jax.lax.stop_gradient(p)).min() + 1))(0.1) >= 1

@@ -133,3 +133,16 @@ def test_float32_is_kept_when_float64_is_on():
     chain = MarkovChain(jnp.array([[0.9, 0.1], [0.5, 0.5]], "float32"))
     traced = jax.eval_shape(lambda c: (c.stationary(), c.distance(2), c.mixing_time()), chain)
     assert {x.dtype.name for x in (*traced, chain.stationary(), chain.matrix)} == {"float32"}
+
+
+@pytest.mark.quick
+def test_traced_labels_and_wide_rows_are_found():
+    labels, turn = np.arange(100, 80, -1), np.roll(np.eye(20), 1, 1)
+
+    @jax.jit
+    def following(matrix, states):
+        return MarkovChain((matrix + matrix @ turn) / 2, labels).simulate(key, 1, states)
+
+    key = jax.random.key(0)
+    steps = (np.tile(labels, 10) - following(turn, np.tile(labels, 10))[:, 0]) % 20
+    assert set(steps.tolist()) == {1, 2}

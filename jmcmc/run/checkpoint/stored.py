@@ -2,7 +2,6 @@
 
 import math
 import zlib
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ class Stored:
     """
 
     def __init__(
-        self, path: Path, shape: tuple[int, ...], dtype: np.dtype, checksums: Sequence[int] | None
+        self, path: Path, shape: tuple[int, ...], dtype: np.dtype, checksums: np.ndarray | None
     ) -> None:
         import zarr  # Slow to import.
 
@@ -31,7 +30,7 @@ class Stored:
             chains, count, *rest = array.shape
             if (chains, min(count, shape[1]), *rest) != shape or array.dtype != dtype:
                 raise ValueError(f"it should hold {dtype}{list(shape)}")
-            committed = array.metadata.update_shape(shape)
+            committed: Any = array.metadata.update_shape(shape)
             self._array = zarr.Array(zarr.AsyncArray(committed, array.store_path))
             self.length: int = array.chunks[1]
             self._check(range(shape[1]))
