@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmcmc.core.scans import stable_scan
 from jmcmc.engines.job import Job
 
 
+@stable_scan()
 def run(job: Job) -> tuple[Any, Any]:
     """Do `job` in plain JAX."""
     step = jax.jit(jax.vmap(job.step, in_axes=(None, 0, None)))

@@ -11,6 +11,8 @@
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
 #define __shared__ static
+#define HIDE_F32(x) asm("" : "+m"(x))
+#define HIDE_F64 HIDE_F32
 
 static struct { int x; } threadIdx, blockIdx;
 static ucontext_t scheduler, coroutines[256];

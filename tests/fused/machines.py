@@ -11,7 +11,8 @@ import pytest
 from jmcmc.engines import Job, fused, scan
 from jmcmc.engines.fused import packs
 from jmcmc.engines.fused.cuda import Cuda
-from jmcmc.engines.fused.host import Host, compile_library
+from jmcmc.engines.fused.host import Host
+from jmcmc.engines.fused.toolchain import compile_library
 
 
 class Emulated(Cuda):
@@ -65,6 +66,9 @@ def fuse(name, job):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(packs, "GAIN", 1e-9 if name == "packed" else 1e9)
         patch.setattr(packs, "FEWEST_CHAINS", 1)
+        if name == "packed":  # However long the loops and large the arrays.
+            patch.setattr(packs, "LONGEST_SUM", np.inf)
+            patch.setattr(packs, "_CACHED_ELEMENTS", np.inf)
         carry, records, how = fused.run(job, machine(name)[0])
     assert ("to a vector" in how) == (name == "packed")
     return carry, records

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.special
 
-from jmcmc.engines.fused import host
+from jmcmc.engines.fused import toolchain
 from tests.fused.machines import one_step, run_fused
 
 FUNCTIONS = {name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh")}
@@ -17,7 +17,7 @@ FUNCTIONS |= {"sigmoid": scipy.special.expit}
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_functions_are_right_to_a_few_ulp(dtype, instructions, monkeypatch):
     if instructions == "portable":
-        monkeypatch.setattr(host, "FLAGS", [f for f in host.FLAGS if f != "-march=native"])
+        monkeypatch.setattr(toolchain, "FLAGS", [f for f in toolchain.FLAGS if "native" not in f])
     limits, rng = np.finfo(dtype), np.random.default_rng(0)
     reach = np.log(limits.max) - 3
     sizes = np.exp(rng.uniform(-1, 1, 4000) * np.repeat([reach, 7], 2000))

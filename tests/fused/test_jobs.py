@@ -7,7 +7,7 @@ import pytest
 
 from jmcmc import engines
 from jmcmc.engines import Job, scan
-from jmcmc.engines.fused import cuda, host, interleave
+from jmcmc.engines.fused import builds, cuda, host, interleave, runtime
 from tests.fused.machines import assert_same, fuse, machine, on_gpu, one_step, run_fused, run_scan
 
 ROWS, GROUPS = 150, 40
@@ -96,9 +96,9 @@ def test_results_do_not_depend_on_the_threads_or_on_the_other_chains(name, monke
 
 def test_new_data_and_more_chains_compile_nothing():
     run_fused("host", job())
-    before = set(host._kernels)
+    before = set(runtime.kernels._futures)
     assert_same(run_fused("host", job(7, seed=1)), run_scan(job(7, seed=1)))
-    assert set(host._kernels) == before
+    assert set(runtime.kernels._futures) == before
 
 
 def test_a_job_may_record_nothing_and_close_over_tracers():
@@ -211,9 +211,8 @@ def test_an_unknown_engine_is_refused():
 @pytest.mark.parametrize(("compiler", "said"), [("no-such-compiler", "no C"), ("false", "failed")])
 def test_auto_says_when_there_is_no_working_compiler(compiler, said, monkeypatch):
     monkeypatch.setenv("CXX", compiler)
-    monkeypatch.setattr(host, "_kernels", {})
-    for name in ("_runtime", "_register"):
-        monkeypatch.setattr(host, name, getattr(host, name).__wrapped__)
+    monkeypatch.setattr(runtime, "_runtimes", builds.Builds())
+    monkeypatch.setattr(runtime, "_loaded", [])
     with jax.default_device(jax.devices("cpu")[0]):
         engine = chosen(jnp.sin)
     assert engine == "scan"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jmcmc.engines.fused import control, scalar
+from jmcmc.engines.fused import control, scalar, sums
 from jmcmc.engines.fused.arithmetic import convert, operation
 from jmcmc.engines.fused.indexing import unravel, view
 from jmcmc.engines.fused.read import Op
@@ -16,9 +16,11 @@ from jmcmc.engines.fused.tensor import (
     Indices,
     Shape,
     Tensor,
+    every,
     full,
     grid,
     is_one_pass,
+    is_unrolled,
     reduction,
     replace,
     total,
@@ -61,8 +63,17 @@ def dot_general(op: Op, left: Tensor, right: Tensor) -> Tensor:
     left_free = len(left.shape) - len(reduced) - len(op.attrs.get("lhs_batching_dimensions", ()))
     a, b = factor(left, "lhs", 0), factor(right, "rhs", left_free)
     times, plus = operation("multiply", dtype), operation("add", dtype)
-    product = reduction(plus, dtype, shape, reduced, lambda i, k: apply(times, a(i, k), b(i, k)))
-    if not is_one_pass(shape, reduced):
+
+    def unrolled(index: Indices) -> Node:
+        return scalar.sum_of_products([(a(index, k), b(index, k)) for k in every(reduced)])
+
+    if dtype[0] == "f" and is_unrolled(shape, reduced):
+        product = Tensor(shape, dtype, unrolled)
+    else:
+        product = reduction(
+            plus, dtype, shape, reduced, lambda i, k: apply(times, a(i, k), b(i, k))
+        )
+    if not (product.array or is_one_pass(shape, reduced)):
         product.effort = 4 * math.prod(reduced)
     return product
 
@@ -80,31 +91,18 @@ def reduce(op: Op, args: Sequence[Tensor], merge: Function, simple: str | None) 
     if simple:
         x = xs[0]
         if simple in ("maximum", "minimum") and math.prod(reduced) > SMALL:
-            x = x.in_memory  # Its derivative looks for the same bits, so compute them once.
+            x = x.in_memory  # Its derivative, or a softmax, reads the same values again.
         rest = reduction(simple, x.dtype, shape, reduced, lambda index, k: x[source(index, k)])
         return [Tensor(shape, x.dtype, lambda index: apply(simple, starts[0][()], rest[index]))]
 
-    def absorb(flat: Index, values: Sequence[Tensor]) -> list[Tensor]:
-        def merged(index: Indices) -> list[Node]:
-            place = source(index, unravel(flat, reduced))
-            return merge(*(v[index] for v in values), *(x.reusable[place] for x in xs))
-
-        return _several(shape, op.dtypes, merged)
+    def terms(flat: Index, index: Indices) -> list[Node]:
+        return [x.reusable[source(index, unravel(flat, reduced))] for x in xs]
 
     first = [view(start, shape, lambda _: ()) for start in starts]
-    return control.repeat(math.prod(reduced), first, absorb)
+    return sums.accumulated(math.prod(reduced), first, terms, merge, None)[0]
 
 
-def _several(
-    shape: Shape, dtypes: Sequence[str], elements: Callable[[Indices], list[Node]]
-) -> list[Tensor]:
-    def one(k: int) -> Tensor:
-        return Tensor(shape, dtypes[k], lambda index: elements(index)[k])
-
-    return [one(k) for k in range(len(dtypes))]
-
-
-def running_total(op: Op, x: Tensor, start: Tensor, merge: Function) -> Tensor:
+def running_total(op: Op, x: Tensor, start: Tensor, merge: Function, simple: str | None) -> Tensor:
     """`cumsum` and its relatives, which JAX writes as a window as long as the axis."""
     window = op.attrs["window_dimensions"]
     axis = window.index(max(window))
@@ -124,15 +122,17 @@ def running_total(op: Op, x: Tensor, start: Tensor, merge: Function) -> Tensor:
         raise Unsupported("reduce_window, other than a cumulative sum or the like")
     shape, x = (*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.reusable
 
-    def advance(step: Index, values: Sequence[Tensor]) -> list[Tensor]:
-        i = scalar.affine([(-1, step)], n - 1) if backward else step
-        so_far = Tensor(
-            shape, x.dtype, lambda index: merge(values[0][index], x[replace(index, axis, i)])[0]
-        ).computed
-        return [so_far, updated(values[1], so_far, replace([0] * len(shape), axis, i))]
+    def place(step: Index, index: Sequence[Index]) -> Indices:
+        return replace(index, axis, scalar.affine([(-1, step)], n - 1) if backward else step)
 
-    first = [view(start, shape, lambda _: ()), full(x.shape, x.dtype, 0)]
-    return control.repeat(n, first, advance)[1]
+    def terms(step: Index, index: Indices) -> list[Node]:
+        return [x[place(step, index)]]
+
+    def record(step: Index, totals: Sequence[Tensor], rows: Sequence[Tensor]) -> list[Tensor]:
+        return [updated(rows[0], totals[0], place(step, [0] * len(shape)))]
+
+    first, blank = view(start, shape, lambda _: ()), full(x.shape, x.dtype, 0)
+    return sums.accumulated(n, [first], terms, merge, simple, [blank], record)[1][0]
 
 
 def sort(op: Op, xs: Sequence[Tensor], precedes: Function) -> list[Tensor]:
@@ -217,7 +217,8 @@ def cholesky(op: Op, a: Tensor) -> Tensor:
             return a[(*index[:-2], j, index[-1])] - total("add", a.dtype, (n,), term, index)
 
         def scaled(index: Indices) -> Node:
-            value = rest[index] * (one / apply("sqrt", rest[(*index[:-1], j)]))
+            root = apply("sqrt", rest[(*index[:-1], j)])
+            value = select(_before(j, index[-1]), rest[index] * (one / root), root)
             return select(_before(index[-1], j), const(0, a.dtype), value)
 
         rest = _row(a, remainder, loop=False)

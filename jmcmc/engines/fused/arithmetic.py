@@ -65,9 +65,6 @@ def _ordered_bits(x: Node) -> Node:
 
 def _divide(op: str, a: Node, b: Node) -> Node:
     if a.dtype[0] == "f":
-        is_logistic = op == "divide" and a is const(1, a.dtype) and b.op == "add" and b.args[1] is a
-        if is_logistic and b.args[0].op == "exp":
-            return _logistic(apply("negate", b.args[0].args[0]))
         return apply("fmod" if op == "remainder" else op, a, b)
     by_zero = apply("eq", b, 0)
     all_ones = apply("not", const(0, a.dtype))
@@ -96,8 +93,6 @@ def _shift(op: str, kind: str, a: Node, b: Node) -> Node:
 
 def _power(x: Node, y: Node) -> Node:
     if x.dtype[0] == "f":
-        if y.op == "const" and y.attr in (1, 2, 3):
-            return math.prod([x] * (int(y.attr) - 1), start=x)
         return apply("pow", x, y)
     result, square = const(1, x.dtype), x
     for bit in range(bits(x.dtype) - (x.dtype[0] == "i")):
@@ -163,6 +158,11 @@ ELEMENTWISE: dict[str, Callable[..., Node]] = {
     "clamp": lambda low, x, high: _plain("minimum", _plain("maximum", x, low), high),
     "is_finite": lambda x: apply("lt", apply("abs", x), math.inf),
     "logistic": _logistic,
+    # What `patterns.py` finds.
+    "logistic_of_negative": lambda x: _logistic(apply("negate", x)),
+    "power_1": lambda x: x,
+    "power_2": lambda x: x * x,
+    "power_3": lambda x: x * x * x,
 }
 
 # Rough counts of instructions, for deciding what to store and how many threads to use.

@@ -1,4 +1,4 @@
-// What generated code needs on any machine. The includer defines FUNCTION and the LIBM macros.
+// What generated code needs on any machine. The includer defines the macros that it uses.
 
 typedef signed char i8;
 typedef short i16;
@@ -20,19 +20,32 @@ template <class To, class From> FUNCTION To bitcast(From x) {
 #define INFINITE bitcast<f32>(0x7f800000u)
 #define NOT_A_NUMBER bitcast<f32>(0x7fc00000u)
 
+// Add `part` to `total`, and leave in `part` what rounding lost (Kahan 1965).
+template <class T> FUNCTION void carry(T& total, T& part) {
+  const T sum = total + part;
+  part = sum - sum == 0 ? part - (sum - total) : T{};
+  total = sum;
+}
+
+// The compiler would work out a function of a constant itself, and round it another way.
+FUNCTION f32 opaque(f32 x) { HIDE_F32(x); return x; }
+FUNCTION f64 opaque(f64 x) { HIDE_F64(x); return x; }
+
 namespace m {
 
-#define UNARY(name, c)                             \
+#define EXACT(name, c)                               \
   FUNCTION f32 name(f32 x) { return LIBM(c##f)(x); } \
   FUNCTION f64 name(f64 x) { return LIBM(c)(x); }
-#define BINARY(name)                                             \
-  FUNCTION f32 name(f32 x, f32 y) { return LIBM(name##f)(x, y); } \
-  FUNCTION f64 name(f64 x, f64 y) { return LIBM(name)(x, y); }
+#define UNARY(name)                                             \
+  FUNCTION f32 name(f32 x) { return LIBM(name##f)(opaque(x)); } \
+  FUNCTION f64 name(f64 x) { return LIBM(name)(opaque(x)); }
+#define BINARY(name)                                                              \
+  FUNCTION f32 name(f32 x, f32 y) { return LIBM(name##f)(opaque(x), opaque(y)); } \
+  FUNCTION f64 name(f64 x, f64 y) { return LIBM(name)(opaque(x), opaque(y)); }
 
-UNARY(abs, fabs) UNARY(exp, exp) UNARY(expm1, expm1) UNARY(exp2, exp2) UNARY(log, log)
-UNARY(log1p, log1p) UNARY(log2, log2) UNARY(sin, sin) UNARY(cos, cos) UNARY(tan, tan)
-UNARY(tanh, tanh) UNARY(sqrt, sqrt) UNARY(cbrt, cbrt) UNARY(floor, floor) UNARY(ceil, ceil)
-UNARY(rint, rint) UNARY(round, round) BINARY(pow) BINARY(atan2) BINARY(fmod)
+EXACT(abs, fabs) EXACT(sqrt, sqrt) EXACT(floor, floor) EXACT(ceil, ceil) EXACT(rint, rint)
+EXACT(round, round) UNARY(exp2) UNARY(log2) UNARY(sin) UNARY(cos) UNARY(tan) UNARY(cbrt)
+BINARY(pow) BINARY(atan2) BINARY(fmod)
 
 FUNCTION f32 fma(f32 a, f32 b, f32 c) { return LIBM(fmaf)(a, b, c); }
 FUNCTION f64 fma(f64 a, f64 b, f64 c) { return LIBM(fma)(a, b, c); }

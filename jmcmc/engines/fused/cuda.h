@@ -4,6 +4,10 @@
 #define SUBROUTINE FUNCTION
 #define LIBM(name) ::name
 #define MEMCPY memcpy
+#ifdef __CUDA_ARCH__
+#define HIDE_F32(x) asm("" : "+f"(x))
+#define HIDE_F64(x) asm("" : "+d"(x))
+#endif
 #include "common.h"
 
 constexpr int BLOCK = LANES < 32 ? 32 : LANES, CHAINS_A_BLOCK = BLOCK / LANES;
@@ -20,9 +24,10 @@ template <class T, class Offset, Offset stride> struct Strided {
   const u32 team = LANES < 32 ? ((1u << LANES % 32) - 1) << slot * LANES : ~0u; \
   if (chain >= CHAINS) return
 
+#define GOING true
 #define SYNC() synchronize(team)
 #define PARALLEL(i, n) \
-  in_turns<n>(lane, [&](const int turn, const int i) __attribute__((always_inline))
+  in_turns<n>(lane, [&](const int i) __attribute__((always_inline))
 #define END_PARALLEL )
 #define REPEAT(i, n) for (int i = 0; i < n; i++)
 #define FILL(array, value, n) \
@@ -41,8 +46,14 @@ FUNCTION void synchronize(u32 team) {
 template <int n, class F> FUNCTION void in_turns(int lane, F body) {
   constexpr int whole = n / LANES;
 #pragma unroll 4
-  for (int turn = 0; turn < whole; turn++) body(turn, turn * LANES + lane);
-  if (lane < n % LANES) body(whole, whole * LANES + lane);
+  for (int turn = 0; turn < whole; turn++) body(turn * LANES + lane);
+  if (lane < n % LANES) body(whole * LANES + lane);
+}
+
+// One word for each warp, which all sums share.
+FUNCTION u64* warp_totals() {
+  __shared__ u64 words[BLOCK / 32];
+  return words;
 }
 
 // Every lane gets the same bits, and so takes the same branches.
@@ -51,7 +62,7 @@ template <class T, class F> FUNCTION T across(T x, u32 team, F merge) {
   for (int gap = 1; gap < LANES && gap < 32; gap *= 2)
     x = merge(x, T(__shfl_xor_sync(team, +x, gap)));
   if (LANES > 32) {
-    __shared__ T warps[BLOCK / 32];
+    T* warps = (T*)warp_totals();
     __syncthreads();
     warps[threadIdx.x / 32] = x;
     __syncthreads();
@@ -82,7 +93,9 @@ FUNCTION void accumulate(A array, P places, B amounts, int n, int lane, u32 team
 
 namespace m {
 
-UNARY(rsqrt, rsqrt)
+UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(tanh) UNARY(rsqrt)
+
+template <class T> FUNCTION T muladd(T a, T b, T c) { return fma(a, b, c); }
 
 // These do not depend on the order of their operands, even for zeros of both signs.
 #ifdef __CUDA_ARCH__

@@ -1,19 +1,17 @@
-"""Compile a program with NVRTC, and have XLA launch it."""
+"""Lay a program out on a GPU, and have XLA launch it."""
 
 import functools
 import math
 from collections.abc import Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import numpy as np
 
-from jmcmc.engines.fused.host import compilers
+from jmcmc.engines.fused import nvrtc
 from jmcmc.engines.fused.program import Program
-from jmcmc.engines.fused.scalar import DTYPES, Unsupported
+from jmcmc.engines.fused.scalar import DTYPES
 
 WARP = 32
 LANES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -28,47 +26,6 @@ class Kernel(NamedTuple):
     threads: int
     scratch_bytes: int  # in global memory
     chain_minor: bool  # whether the outputs have the chains on their last axis
-
-
-def _nvrtc() -> Any:
-    try:
-        from cuda.bindings import nvrtc
-
-        nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError) as error:
-        raise Unsupported("a GPU without NVRTC (pip install 'jmcmc[cuda]')") from error
-    return nvrtc
-
-
-def compile_ptx(source: str, capability: str) -> str:
-    nvrtc = _nvrtc()
-    architecture = f"--gpu-architecture=compute_{capability.replace('.', '')}"
-    # XLA's own float32 division and square root are these approximations too.
-    options = [
-        architecture,
-        f"-I{Path(__file__).parent}",
-        "-std=c++17",
-        "-w",
-        "--prec-div=false",
-        "--prec-sqrt=false",
-    ]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"chain.cu", 0, [], [])
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
-            nvrtc.nvrtcGetProgramLog(program, log)
-            raise RuntimeError(f'A fused kernel did not build; use engine="scan". {log[:1500]!r}')
-        ptx = bytes(nvrtc.nvrtcGetPTXSize(program)[1])
-        nvrtc.nvrtcGetPTX(program, ptx)
-        return ptx.rstrip(b"\0").decode()
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
-
-
-@functools.cache
-def _start(source: str, capability: str) -> Future[str]:
-    return compilers.submit(compile_ptx, source, capability)
 
 
 @dataclass(frozen=True)
@@ -113,9 +70,8 @@ class Cuda:
         return None
 
     def prepare(self, program: Program, chains: int) -> str:
-        _nvrtc()
         rows = [chains if x.per_chain else 1 for x in program.inputs]
-        _start(self.kernel(program, rows, chains).source, self.capability)
+        nvrtc.prepare(self.kernel(program, rows, chains).source, self.capability)
         return "one CUDA kernel for the whole chain"
 
     def kernel(self, program: Program, rows: Sequence[int], chains: int) -> Kernel:
@@ -181,7 +137,7 @@ class Cuda:
         self, kernel: Kernel, inputs: Sequence[jax.Array], outputs: Sequence[jax.ShapeDtypeStruct]
     ) -> Sequence[jax.Array]:
         """This target is internal to XLA. It passes the kernel the inputs, then the outputs."""
-        ptx = _start(kernel.source, self.capability).result()
+        ptx = nvrtc.ptx(kernel.source, self.capability)
         escaped = ptx.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
         sizes = {"grid_x": kernel.blocks, "block_x": kernel.threads, "shared_mem_bytes": 0}
         sizes |= dict.fromkeys(("grid_y", "grid_z", "block_y", "block_z"), 1)

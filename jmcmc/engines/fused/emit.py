@@ -5,19 +5,20 @@ On a GPU the threads of one chain, its lanes, take turns, and everything outside
 computed by each lane for itself.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence, Set
 
-from jmcmc.engines.fused import control, interleave, scalar, schedule
+from jmcmc.engines.fused import control, interleave, rounding, scalar, schedule
 from jmcmc.engines.fused.arithmetic import bits
 from jmcmc.engines.fused.scalar import Node
-from jmcmc.engines.fused.tensor import neutral
+from jmcmc.engines.fused.tensor import LONGEST_SUM, neutral
 from jmcmc.engines.fused.writer import USUAL_TRIPS, VECTOR_BITS, Writer, literal
 
 WARP = 32
-LONGEST_SUM = 4096  # Longer sums are added up in blocks, to keep rounding errors small.
+_LONGEST_UNSTOPPABLE = 1000  # turns of a loop that does not look out for Ctrl-C
+_BLOCK = 64  # turns of a long sum's loop, between two additions to its total
 _LONGEST_COPY = 64  # On the host, a loop passes on longer arrays by swapping two pointers.
-_SHARP = ("store", "floor", "ceil", "rint", "round", "fmod")
 
 
 def tabulated(loop: Node) -> list[Node]:
@@ -43,6 +44,8 @@ class Emitter(Writer):
         self.exchanges = 0.0
         self.added_lines = 0  # by interleaving
         self.widest = 32  # bits, of the numbers in the parallel loop that is open
+        self.rounding = rounding.Rounding(roots)
+        self.relaxed = self.rounding.in_recurrences
         self.block(roots)
 
     def visible(self, nodes: Sequence[Node]) -> dict[Node, str]:
@@ -143,6 +146,8 @@ class Emitter(Writer):
             following = [scalar.select(params[0], *x) for x in zip(following, params, strict=True)]
         visible = self.visible([node]) | dict(zip(params, names, strict=True))
         trips = control.trip_count(node)
+        if trips is None or trips > _LONGEST_UNSTOPPABLE:
+            test += " && GOING"
         with self.scope(f"while ({test})", visible, USUAL_TRIPS if trips is None else trips):
             temporary = self.block(following, params)
             moves = list(zip(names, following, strict=False))
@@ -196,7 +201,7 @@ class Emitter(Writer):
             self.line("SYNC();")
         if self.parallel or self.varying or not bound or bound[-1].attr[0] < longest:
             with self.scope("", self.visible(nodes)):
-                self.nest(bound, targets, parallel=False)
+                self.whole_nest(bound, targets, parallel=False)
             return
         extent = bound[-1].attr[0]
         with self.scope("", self.visible(nodes)):
@@ -205,7 +210,7 @@ class Emitter(Writer):
                 self.line(f"constexpr int W = vector_width({extent}, {self.widest});")
                 self.line(f"using Mask = Vector<i{self.widest}, W>;")
             partial = {x: self.accumulator(x, self.vectors) for x in sums}
-            self.nest(bound, targets | partial, parallel=True)
+            self.whole_nest(bound, targets | partial, parallel=True)
             for node, name in partial.items():
                 self.exchanges += self.weight
                 merge = self.operation(node.attr, node.dtype, ["a", "b"], self.vectors)
@@ -213,12 +218,39 @@ class Emitter(Writer):
         if synchronize:
             self.line("SYNC();")
 
-    def nest(self, indices: Sequence[Node], targets: dict[Node, str], parallel: bool) -> None:
+    def whole_nest(self, bound: Sequence[Node], targets: dict[Node, str], parallel: bool) -> None:
+        """A long sum adds up a block of terms at a time, and carries each block's error along."""
+        outer = self.relaxed, self.innermost
+        if bound:
+            self.relaxed, self.innermost = self.rounding.in_sums(list(targets)), bound[-1]
+            self.relaxed |= self.rounding.in_recurrences
+        longest = LONGEST_SUM if parallel and self.vectors else LONGEST_SUM // 8
+        is_long = math.prod(index.attr[0] for index in bound) > longest
+        parts = {
+            node: self.accumulator(node, name in self.in_vectors)
+            for node, name in targets.items()
+            if is_long and rounding.is_sum(node)
+        }
+        ending = []
+        if parts:
+            turns = self.declare("u32", "0")
+            carries = (f"carry({targets[node]}, {part});" for node, part in parts.items())
+            ending = [f"if (++{turns} % {_BLOCK} == 0) {{", *carries, "}"]
+        self.nest(bound, targets | parts, parallel, ending)
+        for node, part in parts.items():
+            self.line(f"{targets[node]} += {part};")
+        self.relaxed, self.innermost = outer
+
+    def nest(
+        self, indices: Sequence[Node], targets: dict[Node, str], parallel: bool, ending: list[str]
+    ) -> None:
+        """`ending` has the last lines of the innermost loop."""
         roots = [root for node in targets for root in schedule.body(node)]
         self.block(schedule.outside(roots, indices) if indices else roots)
         if not indices:
             for node, name in targets.items():
                 self.finish(node, name)
+            self.lines += ending
             return
         index, extent = indices[0], indices[0].attr[0]
         names = dict(self.names)
@@ -226,28 +258,20 @@ class Emitter(Writer):
         names[index] = i = f"i_{self.count}"
         if len(indices) > 1 or not parallel:
             with self.scope(f"REPEAT({i}, {extent})", names, extent):
-                self.nest(indices[1:], targets, parallel)
+                self.nest(indices[1:], targets, parallel, ending)
             return
-        self.parallel_loop(index, names, targets)
+        self.parallel_loop(index, names, targets, ending)
 
-    def parallel_loop(self, index: Node, names: dict[Node, str], targets: dict[Node, str]) -> None:
+    def parallel_loop(
+        self, index: Node, names: dict[Node, str], targets: dict[Node, str], ending: list[str]
+    ) -> None:
         i, extent = names[index], index.attr[0]
-        blocked = {
-            name: self.accumulator(node, self.vectors)
-            for node, name in targets.items()
-            if node.attr == "add" and node.dtype == "f32" and extent > LONGEST_SUM
-        }
         self.parallel, self.extent = index, extent
-        self.by_reciprocal = _by_reciprocal(list(targets), index)
         start, outer, work = len(self.lines), set(self.in_vectors), self.work[extent]
         if self.vectors:
             self.in_vectors.add(i)
         with self.scope(f"PARALLEL({i}, {extent})", names):
-            self.nest((), {node: blocked.get(name, name) for node, name in targets.items()}, False)
-            for whole, part in blocked.items():
-                self.line(
-                    f"if (turn % 64 == 63) {{ {whole} += {part}; {part} = decltype({part})(); }}"
-                )
+            self.nest((), targets, False, ending)
         if self.vectors:  # The host's loop replaces the header, now that its body is known.
             body, own = self.lines[start + 1 :], self.in_vectors - outer
             vectors = -(-extent * self.widest // VECTOR_BITS)
@@ -258,9 +282,7 @@ class Emitter(Writer):
             self.lines[start:] = interleave.loop(i, extent, body, own, count)
             self.added_lines += (count - 1) * len(body)
         self.line("END_PARALLEL;")
-        for whole, part in blocked.items():
-            self.line(f"{whole} += {part};")
-        self.parallel, self.extent, self.by_reciprocal = None, 1, set()
+        self.parallel, self.extent = None, 1
 
     def finish(self, node: Node, name: str) -> None:
         """What one iteration does to the array or the running total `name`."""
@@ -269,6 +291,8 @@ class Emitter(Writer):
             vector = name in self.in_vectors
             term = self.value(node.args[0], vector)
             total = self.operation(node.attr, node.dtype, [name, term], vector)
+            if factors := self.factors(node.args[0], vector):
+                total = f"m::muladd({', '.join(factors)}, {name})"
             if vector and node.bound[-1] is self.parallel and self.is_vector(self.parallel):
                 total = f"m::select(fresh, {total}, {name})"
             self.line(f"{name} = {total};")
@@ -278,22 +302,6 @@ class Emitter(Writer):
                 self.line(f"store<W>({name}, {self.address(where)}, {self.value(x, True)});")
             else:
                 self.line(f"{name}[{self.name(where)}] = {self.name(x)};")
-
-
-def _by_reciprocal(loops: Sequence[Node], index: Node) -> set[Node]:
-    """Divisions by one number throughout a loop, whose last bit can only blur a sum."""
-    body = schedule.inside([x for loop in loops for x in schedule.body(loop)], [index])
-    sharp = [x for x in (*loops, *body) if x.op in _SHARP or x.dtype[0] != "f"]
-    sharp = [x for x in sharp if not _tests_nan_or_sign(x)]
-    exact = set(schedule.inside([arg for x in sharp for arg in x.args], [index]))
-    divisions = (x for x in body if x.op == "divide" and index not in x.args[1].free)
-    return {x for x in divisions if x.dtype[0] == "f" and x not in exact}
-
-
-def _tests_nan_or_sign(x: Node) -> bool:
-    return x.op in scalar.COMPARISONS and (
-        x.args[1] is x.args[0] or x.args[1].attr == 0 == len(x.args[1].args)
-    )
 
 
 def _contents(loops: Sequence[Node]) -> list[Node]:

@@ -5,10 +5,11 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from jmcmc.engines.fused import control, scalar
+from jmcmc.engines.fused import control, scalar, sums
 from jmcmc.engines.fused.read import Op
 from jmcmc.engines.fused.scalar import Index, Node, affine, apply, as_node, clamp, const
 from jmcmc.engines.fused.tensor import (
+    LONGEST_SUM,
     SMALL,
     Indices,
     Shape,
@@ -264,13 +265,17 @@ def scatter(
     single = starts.dtype in ("i32", "i64") and all(window[a] == 1 for a in windows.start_axes)
     if adds and single and (x.small or is_one_pass(x.shape, updates.shape)):
         # Each of a few elements adds up what lands on it, in the loop that makes the updates.
-        sums = reduction("add", x.dtype, x.shape, updates.shape, landing)
-        return Tensor(x.shape, x.dtype, lambda index: x[index] + sums[index]).computed
+        landed = reduction("add", x.dtype, x.shape, updates.shape, landing)
+        return Tensor(x.shape, x.dtype, lambda index: x[index] + landed[index]).computed
     if adds and not x.small and updates.size > 4:
         places = Tensor(updates.shape, "i32", flat_target)
-        args = to_array(x), places.stored, updates.stored
-        added = scalar.make("accumulate", x.dtype, args, bound=(scalar.region(),), size=x.size)
-        return from_array(x.shape, x.dtype, added)
+        # Many updates may land on one element, whose total then needs more bits.
+        widened = x.dtype == "f32" and updates.size >= max(x.size, LONGEST_SUM + 1)
+        totals = sums.converted(x, "f64") if widened else x
+        args = to_array(totals), places.stored, updates.stored
+        added = scalar.make("accumulate", totals.dtype, args, bound=(scalar.region(),), size=x.size)
+        totals = from_array(x.shape, totals.dtype, added)
+        return sums.converted(totals, x.dtype).in_memory if widened else totals
     updates = updates.reusable
     if updates.size <= 4:
         for flat in range(updates.size):

@@ -1,5 +1,6 @@
 """The JAX primitive that runs a program. Under `vmap` it stays one launch, with more chains."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol
 
@@ -9,9 +10,11 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from jmcmc.engines.fused.builds import Failure, as_failure, is_deferred
 from jmcmc.engines.fused.cuda import Cuda
 from jmcmc.engines.fused.host import Host
 from jmcmc.engines.fused.program import Program
+from jmcmc.engines.fused.read import PLAIN_PLATFORM
 from jmcmc.engines.fused.scalar import DTYPES, Unsupported
 
 
@@ -69,15 +72,26 @@ def _lower(
     *args: Any,
     program: Program,
     build: Callable[[bool], Program],
+    plain: Callable[..., list[jax.Array]],
     machine: Machine,
     chains: int,
 ) -> Any:
+    """Under a caller's own `jit`, this is the last moment at which scan can stand in."""
     platform = context.module_context.platforms[0]
-    if platform != machine.platform:  # Arguments committed to another device took the call there.
-        machine = machine_of(platform)
-        program = build(machine.on_host)
-        machine.prepare(program, chains)
-    return mlir.lower_fun(_launch)(context, *args, program=program, machine=machine, chains=chains)
+    if platform != PLAIN_PLATFORM:  # Else this is part of another kernel.
+        try:
+            with as_failure():
+                if platform != machine.platform:  # Arguments committed to a device took it there.
+                    machine = machine_of(platform)
+                    program = build(machine.on_host)
+                machine.prepare(program, chains)
+                launch = mlir.lower_fun(_launch)
+                return launch(context, *args, program=program, machine=machine, chains=chains)
+        except (Failure, Unsupported) as error:
+            if is_deferred():
+                raise Failure(str(error)) from error
+            warnings.warn(f"The fused engine failed, so scan runs: {error}", RuntimeWarning, 1)
+    return mlir.lower_fun(plain)(context, *args, chains=chains)
 
 
 def _shapes(*args: Any, program: Program, chains: int, **_: Any) -> list[Any]:
@@ -85,9 +99,17 @@ def _shapes(*args: Any, program: Program, chains: int, **_: Any) -> list[Any]:
 
 
 def _batch(
-    args: Sequence[jax.Array], axes: Sequence[int | None], *, chains: int, **params: Any
-) -> tuple[list[jax.Array], list[int]]:
-    size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
+    mapped: Any,
+    args: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    *,
+    chains: int,
+    **params: Any,
+) -> tuple[list[jax.Array], Sequence[int | None]]:
+    if all(axis is None for axis in axes):
+        results = chains_p.bind(*args, chains=chains, **params)
+        return results, [None] * len(results)
+    size = mapped.size
 
     def fold(x: jax.Array, axis: int | None) -> jax.Array:
         if axis is None and len(x) == 1:
@@ -99,7 +121,7 @@ def _batch(
     return [x.reshape(size, chains, *x.shape[1:]) for x in results], [0] * len(results)
 
 
-chains_p.def_impl(lambda *args, build, **params: _launch(*args, **params))
+chains_p.def_impl(lambda *args, build, plain, **params: _launch(*args, **params))
 chains_p.def_abstract_eval(_shapes)
 mlir.register_lowering(chains_p, _lower)
-batching.primitive_batchers[chains_p] = _batch
+batching.fancy_primitive_batchers[chains_p] = _batch

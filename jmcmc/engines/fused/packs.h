@@ -45,10 +45,11 @@ template <class T> FUNCTION Vector<T, W> element(T* array, int i) {
   return splat<Vector<T, W>>(array[i]);
 }
 
-template <class T> FUNCTION void add(Packed<T> array, i32* places, int i, Vector<T, W> x) {
-  if (places[i] >= 0) store<W>(array, places[i], element(array, places[i]) + x);
+template <class T, class V> FUNCTION void add(Packed<T> array, i32* places, int i, V x) {
+  if (places[i] >= 0)
+    store<W>(array, places[i], element(array, places[i]) + convert<Vector<T, W>>(x));
 }
-template <class T> FUNCTION void add(Packed<T> array, Packed<i32> places, int i, Vector<T, W> x) {
+template <class T, class V> FUNCTION void add(Packed<T> array, Packed<i32> places, int i, V x) {
   for (int k = 0; k < W; k++)
     if (i32 place = places.start[i * W + k]; place >= 0) array.start[place * W + k] += x[k];
 }

@@ -5,8 +5,9 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from jmcmc.engines.fused.arithmetic import bits
-from jmcmc.engines.fused.emit import LONGEST_SUM, Emitter, tabulated
+from jmcmc.engines.fused.emit import Emitter, tabulated
 from jmcmc.engines.fused.scalar import Node
+from jmcmc.engines.fused.tensor import LONGEST_SUM
 from jmcmc.engines.fused.writer import VECTOR_BITS
 
 # Packs can leave cores idle, so there must be several, and each core must get twice as much done.

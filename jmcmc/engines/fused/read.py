@@ -18,6 +18,8 @@ from jax.extend.mlir.dialects import stablehlo
 
 from jmcmc.engines.fused.scalar import DTYPES, Unsupported
 
+# A platform that JAX does not know gets the plain rules, with no vendor's library.
+PLAIN_PLATFORM = "jmcmc"
 _MOST_EMBEDDED = "jax_embedded_constants_max_bytes"
 _setting = threading.RLock()
 
@@ -47,8 +49,7 @@ def read(function: Callable[..., Any], args: Sequence[jax.ShapeDtypeStruct]) -> 
         raise Unsupported("a callback or another side effect")
     try:
         with _constants_embedded():
-            # A platform that JAX does not know gets the plain rules, with no vendor's library.
-            module = traced.lower(lowering_platforms=("jmcmc",)).compiler_ir("stablehlo")
+            module = traced.lower(lowering_platforms=(PLAIN_PLATFORM,)).compiler_ir("stablehlo")
     except (NotImplementedError, ValueError) as error:
         primitive = re.search(r"primitive '(\w+)'", str(error))
         raise Unsupported(primitive[1] if primitive else "a callback") from error

@@ -7,19 +7,31 @@
 #include "host.h"
 #include "xla/ffi/api/c_api.h"
 
-typedef void Kernel(char** buffers, const i64* rows, char* scratch, int chains);
+typedef KERNEL(Kernel);
 
 // Python's: waits for a kernel's compiler, and gives the kernel, or else null and a message.
-extern "C" { Kernel* (*wait_for)(u64 id, char* message, int capacity); }
+extern "C" {
+Kernel* (*wait_for)(u64 id, const char* source, size_t length, char* message, int capacity);
+}
 
 namespace {
 
-struct Known { u64 id; Kernel* kernel; Known* next; } *known;
+// The kernels that are loaded, or about to be, and how many launches are using each.
+struct Known { u64 id; Kernel* kernel; i64 users; Known* next; } *known;
+bool is_locked;
+
+struct Lock {
+  Lock() { while (__atomic_test_and_set(&is_locked, __ATOMIC_ACQUIRE)) sched_yield(); }
+  ~Lock() { __atomic_clear(&is_locked, __ATOMIC_RELEASE); }
+};
+
+int stops;  // odd while launches are being stopped
 
 // Each buffer has a row for each chain, or for each run of chains that share it. A task is up to
 // `width` chains out of one run of `run`, which all share their data.
 struct Launch {
   Kernel* kernel;
+  int seen;
   i64 width, run, tasks, batch, scratch_bytes, count, next, finished, holders;
   char** buffers;
   i64* chains_a_row;
@@ -41,7 +53,8 @@ void work(Launch* launch) {
     for (i64 task = start; task < end; task++) {
       i64 place = task % tasks_a_run * width, chain = task / tasks_a_run * run + place;
       for (i64 k = 0; k < launch->count; k++) rows[k] = chain / launch->chains_a_row[k];
-      launch->kernel(launch->buffers, rows, scratch, run - place < width ? run - place : width);
+      const int count = run - place < width ? run - place : width;
+      launch->kernel(launch->buffers, rows, scratch, count, &stops, launch->seen);
     }
     add(&launch->finished, end - start);
   }
@@ -65,18 +78,47 @@ bool succeeded(XLA_FFI_CallFrame* frame, XLA_FFI_Error* error) {
   return !error;
 }
 
-Kernel* find(u64 id, char* message, int capacity) {
-  for (Known* entry = __atomic_load_n(&known, __ATOMIC_ACQUIRE); entry; entry = entry->next)
-    if (entry->id == id) return entry->kernel;
-  Kernel* kernel = wait_for(id, message, capacity);
-  if (Known* entry = kernel ? (Known*)malloc(sizeof(Known)) : nullptr) {
-    *entry = {id, kernel, __atomic_load_n(&known, __ATOMIC_ACQUIRE)};
-    __atomic_store_n(&known, entry, __ATOMIC_RELEASE);  // A lost race costs one more look-up.
-  }
-  return kernel;
+Known** place_of(u64 id) {
+  Known** place = &known;
+  while (*place && (*place)->id != id) place = &(*place)->next;
+  return place;
 }
 
+// While this lives, its kernel is not unloaded.
+struct Use {
+  Known* entry;
+  explicit Use(u64 id) {
+    Lock lock;
+    Known** place = place_of(id);
+    if (!*place && (*place = (Known*)malloc(sizeof(Known)))) **place = {id, nullptr, 0, nullptr};
+    if ((entry = *place)) add(&entry->users, 1);
+  }
+  ~Use() { if (entry) add(&entry->users, -1); }
+
+  Kernel* kernel(const XLA_FFI_ByteSpan* source, char* message, int capacity) {
+    if (!entry) return nullptr;
+    Kernel* found = __atomic_load_n(&entry->kernel, __ATOMIC_ACQUIRE);
+    if (!found && (found = wait_for(entry->id, source->ptr, source->len, message, capacity)))
+      __atomic_store_n(&entry->kernel, found, __ATOMIC_RELEASE);
+    return found;
+  }
+};
+
 }  // namespace
+
+// Whether the kernel may be unloaded. If so, its next launch asks for it again.
+extern "C" int forget(u64 id) {
+  Lock lock;
+  Known** place = place_of(id);
+  if (Known* entry = *place) {
+    if (add(&entry->users, 0)) return false;
+    *place = entry->next;
+    free(entry);
+  }
+  return true;
+}
+
+extern "C" void toggle_stop() { __atomic_fetch_add(&stops, 1, __ATOMIC_RELAXED); }
 
 extern "C" XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
   if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
@@ -85,18 +127,20 @@ extern "C" XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
                              XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
     return nullptr;
   }
-  // Attributes come sorted by name: chains, kernel, run, scratch_bytes, threads, width.
+  // Attributes come sorted by name: chains, kernel, run, scratch_bytes, source, threads, width.
   auto attribute = [&](int k) { return *(i64*)((XLA_FFI_Scalar*)frame->attrs.attrs[k])->value; };
-  char message[2048] = "the fused engine ran out of memory";
-  i64 chains = attribute(0), run = attribute(2), threads = attribute(4), width = attribute(5);
+  char message[2048] = "a kernel ran out of memory";
+  i64 chains = attribute(0), run = attribute(2), threads = attribute(5), width = attribute(6);
   i64 tasks = chains / run * ((run + width - 1) / width);
   i64 count = frame->args.size + frame->rets.size;
-  Kernel* kernel = find(attribute(1), message, sizeof message);
+  const int seen = __atomic_load_n(&stops, __ATOMIC_RELAXED) & ~1;
+  Use use(attribute(1));
+  Kernel* kernel = use.kernel((XLA_FFI_ByteSpan*)frame->attrs.attrs[4], message, sizeof message);
   Launch* launch = kernel ? (Launch*)malloc(sizeof(Launch) + 16 * count) : nullptr;
   if (!launch) return fail(frame, message);
   char** buffers = (char**)(launch + 1);
-  *launch = {kernel, width, run, tasks, 1 + tasks / (16 * threads), attribute(3), count, 0, 0, 1,
-             buffers, (i64*)(buffers + count)};
+  *launch = {kernel, seen, width, run, tasks, 1 + tasks / (16 * threads), attribute(3), count,
+             0, 0, 1, buffers, (i64*)(buffers + count)};
   for (i64 k = 0, inputs = frame->args.size; k < count; k++) {
     auto buffer =
         (XLA_FFI_Buffer*)(k < inputs ? frame->args.args[k] : frame->rets.rets[k - inputs]);
@@ -115,5 +159,6 @@ extern "C" XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
   for (int tries = 0; add(&launch->finished, 0) < (started < tasks ? started : tasks); tries++)
     tries < 4000 ? sched_yield() : usleep(100);
   let_go(launch);
+  if (__atomic_load_n(&stops, __ATOMIC_RELAXED) != seen) return fail(frame, "stopped by Ctrl-C");
   return started < tasks ? fail(frame, message) : nullptr;
 }

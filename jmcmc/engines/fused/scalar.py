@@ -147,11 +147,12 @@ def as_node(index: Index) -> Node:
 
 # Arithmetic, as the machine does it. `arithmetic.py` adds StableHLO's edge cases.
 
+# Only what rounds correctly is folded. A constant's logarithm must equal that of the same variable.
 _FOLD: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in COMPARISONS},
     **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "maximum", "minimum")},
     **{name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
-    **{"negate": np.negative, "abs": np.abs, "sqrt": np.sqrt, "log": np.log, "floor": np.floor},
+    **{"negate": np.negative, "abs": np.abs, "sqrt": np.sqrt, "floor": np.floor},
     **{"shift_left": np.left_shift, "shift_right": np.right_shift},
 }
 _NEUTRAL = {"add": 0, "multiply": 1, "or": 0, "xor": 0}
@@ -226,6 +227,18 @@ def combine(op: str, terms: Sequence[Node]) -> Node:
         return functools.reduce(functools.partial(apply, op), terms)
     half = len(terms) // 2
     return apply(op, combine(op, terms[:half]), combine(op, terms[half:]))
+
+
+def sum_of_products(pairs: Sequence[tuple[Node, Node]]) -> Node:
+    """A short dot product of floats. `muladd` rounds once, if the machine has the instruction."""
+    if len(pairs) > 4:
+        half = len(pairs) // 2
+        return sum_of_products(pairs[:half]) + sum_of_products(pairs[half:])
+    total = pairs[0][0] * pairs[0][1]
+    for a, b in pairs[1:]:
+        is_exact = const(1, a.dtype) in (a, b)
+        total = total + a * b if is_exact else make("muladd", a.dtype, (a, b, total))
+    return total
 
 
 # Index arithmetic. Keeping it in one normal form shows which addresses are consecutive.

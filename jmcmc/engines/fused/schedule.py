@@ -37,6 +37,11 @@ def _walk(
     return entered, edge
 
 
+def everything(roots: Iterable[Node], around: frozenset[Node] | None = None) -> list[Node]:
+    """The nodes under `roots`, inside loops and branches too, less those fixed by `around`."""
+    return _walk(roots, lambda node: around is None or not node.free <= around, lambda n: n.args)[0]
+
+
 def inside(roots: Iterable[Node], bound: Sequence[Node]) -> list[Node]:
     """The nodes under `roots` that depend on a variable in `bound`."""
     return _walk(roots, lambda node: not node.free.isdisjoint(bound), operands)[0]

@@ -23,6 +23,7 @@ Cover = tuple[tuple[Node, ...], list[Indices]]  # loops, outermost first, and ea
 SMALL = 16  # A tensor of up to this many elements lives in registers.
 WIDE = 32  # An axis up to this long is unrolled beside a longer one.
 COSTLY = 32
+LONGEST_SUM = 4096  # Longer sums carry their rounding errors along.
 CHEAP = 6  # An element that takes up to this many instructions is recomputed, not stored.
 
 
@@ -181,13 +182,19 @@ def write(
     return make("store", array.dtype, args, bound=bound, size=array.size)
 
 
+def constant_of(tensor: Tensor) -> Node | None:
+    """The constant that all the elements are, if there is one."""
+    if tensor.array or not tensor.size:
+        return None
+    first, *rest = (tensor[point] for point in grid(tensor.shape)[1])
+    return first if first.op == "const" and all(other is first for other in rest) else None
+
+
 def to_array(tensor: Tensor) -> Node:
     """The array of `tensor`, for a loop or an update to change."""
-    if not tensor.array:
-        first, *rest = (tensor[point] for point in grid(tensor.shape)[1])
-        if first.op == "const" and all(other is first for other in rest):
-            dtype = storage(tensor.dtype)
-            return make("fill", dtype, attr=scalar.cast(first, dtype), size=tensor.size)
+    if value := constant_of(tensor):
+        dtype = storage(tensor.dtype)
+        return make("fill", dtype, attr=scalar.cast(value, dtype), size=tensor.size)
     return tensor.stored
 
 
@@ -305,13 +312,24 @@ def is_one_pass(shape: Shape, reduced: Shape) -> bool:
     return math.prod(shape) <= (WIDE if math.prod(reduced) > WIDE else SMALL) < math.prod(reduced)
 
 
+def is_unrolled(shape: Shape, reduced: Shape) -> bool:
+    """Whether each result of a reduction is one expression, with no loop."""
+    return 0 < math.prod(reduced) <= WIDE and not is_one_pass(shape, reduced)
+
+
 def reduction(
     op: str, dtype: str, shape: Shape, reduced: Shape, term: Callable[[Indices, Indices], Node]
 ) -> Tensor:
     """The tensor whose element at `index` combines `term(index, k)` over `k` in `reduced`."""
-    tensor = Tensor(
-        shape, dtype, lambda index: total(op, dtype, reduced, lambda k: term(index, k), index)
-    )
-    if not is_one_pass(shape, reduced):
-        return tensor
-    return tensor.computed if tensor.small else tensor.stored_by(((), list(every(shape))))
+
+    def element(index: Indices) -> Node:
+        if is_unrolled(shape, reduced):
+            return scalar.combine(op, [term(index, k) for k in every(reduced)])
+        return total(op, dtype, reduced, lambda k: term(index, k), index)
+
+    tensor = Tensor(shape, dtype, element)
+    if is_one_pass(shape, reduced):
+        return tensor.computed if tensor.small else tensor.stored_by(((), list(every(shape))))
+    # A loop's order of addition depends on the loops around it, so such a sum is computed once.
+    rounds = dtype[0] == "f" and op in ("add", "multiply") and math.prod(reduced) > WIDE
+    return tensor.in_memory if rounds else tensor

@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jmcmc.engines.fused import algorithms, arithmetic, control, hashes, indexing, matrices, scalar
+from jmcmc.engines.fused import (
+    algorithms,
+    arithmetic,
+    control,
+    hashes,
+    indexing,
+    matrices,
+    patterns,
+    scalar,
+)
 from jmcmc.engines.fused.read import Block, Op
 from jmcmc.engines.fused.scalar import Index, Node, Unsupported, apply, const, make
 from jmcmc.engines.fused.tensor import (
@@ -52,6 +61,7 @@ _ON_HOST: dict[str, Callable[..., Tensor]] = {
     "gather": matrices.gather,
 }
 _EFFORT = {name: arithmetic.COST[function] for name, function in arithmetic.LIBRARY.items()}
+_EFFORT["logistic_of_negative"] = _EFFORT["exponential"] + 2
 _EFFORT["call"] = arithmetic.COST["hash"]
 
 
@@ -118,7 +128,10 @@ class Translator:
     ) -> list[Tensor]:
         values = {} if outer is None else outer
         values.update(zip(block.params, args, strict=True))
+        makers: dict[int, Op] = {}
         for op in block.ops:
+            op = patterns.simplified(op, makers, values)
+            makers.update(dict.fromkeys(op.results, op))
             operands = [values[number] for number in op.operands]
             if op.name == "call" and not hashes.definition(op, operands):
                 results = self.run(op.regions[0], operands)
@@ -187,7 +200,7 @@ class Translator:
             case "reduce", _:
                 return algorithms.reduce(op, args, function, _single_operation(op))
             case "reduce_window", [x, start]:
-                return [algorithms.running_total(op, x, start, function)]
+                return [algorithms.running_total(op, x, start, function, _single_operation(op))]
             case "sort", _:
                 return algorithms.sort(op, args, function)
             case "scatter", [x, starts, updates]:

@@ -48,7 +48,8 @@ class Writer:
         self.inputs: dict[Node, str] = {}
         self.names: dict[Node, str] = {}
         self.in_vectors: set[str] = set()
-        self.by_reciprocal: set[Node] = set()
+        self.relaxed: Set[Node] = frozenset()  # see rounding.py
+        self.innermost: Node | None = None  # the index of the loop that those nodes are in
         self.parallel: Node | None = None  # the index of the parallel loop that is open
         self.work: dict[int, float] = defaultdict(float)  # see `Program`
         self.extent, self.weight = 1, 1 / USUAL_TRIPS
@@ -105,8 +106,8 @@ class Writer:
             text = f"{self.name(array)}[{self.name(where)}]"
             if vector:
                 text = f"load<W>({self.name(array)}, {self.address(where)})"
-        elif node in self.by_reciprocal:
-            text = f"{self.name(node.args[0])} * (1 / {self.name(node.args[1])})"
+        elif node in self.relaxed and (cheaper := self.cheaper(node, vector)):
+            text = cheaper
         elif node.op == "affine":
             terms = zip(node.attr[0], node.args, strict=True)
             text = " + ".join([*(f"{k} * {self.name(x)}" for k, x in terms), str(node.attr[1])])
@@ -114,6 +115,34 @@ class Writer:
             args = [self.value(arg, vector) for arg in node.args]
             text = self.operation(node.op, node.dtype, args, vector)
         return self.declare(node.dtype, text, vector)
+
+    def cheaper(self, node: Node, vector: bool) -> str | None:
+        """A faster form of `node`, which rounds differently."""
+        if node.dtype[0] != "f":
+            return None
+        if node.op == "divide":
+            factors = self.factors(node, vector)
+            return " * ".join(factors) if factors else None
+        if node.op in ("add", "subtract"):
+            left, right = node.args
+            sign = "-" * (node.op == "subtract")
+            if factors := self.factors(right, vector):
+                return f"m::muladd({sign}{', '.join(factors)}, {self.value(left, vector)})"
+            if factors := self.factors(left, vector):
+                return f"m::muladd({', '.join(factors)}, {sign}{self.value(right, vector)})"
+        return None
+
+    def factors(self, node: Node, vector: bool) -> list[str]:
+        """Two numbers whose product may stand for `node`, if there are any."""
+        if node in self.relaxed and node.op == "multiply":
+            return [self.value(x, vector) for x in node.args]
+        if node in self.relaxed and node.op == "divide" and self.innermost not in node.args[1].free:
+            divisor = node.args[1]
+            reciprocal = f"(1 / {self.name(divisor)})"
+            if vector and not self.is_vector(divisor):
+                reciprocal = f"splat<{self.type(node.dtype, True)}>{reciprocal}"
+            return [self.value(node.args[0], vector), reciprocal]
+        return []
 
     def call(self, node: Node) -> list[str]:
         text, count = node.attr
