@@ -11,14 +11,14 @@ from jax.sharding import Mesh
 from jmcmc import engines
 from jmcmc.core import blackbox, random
 from jmcmc.core.kernel import Kernel
-from jmcmc.core.pytree import is_traced, take
+from jmcmc.core.pytree import PyTree, is_traced, take
 from jmcmc.core.staging import Staged
 from jmcmc.core.state import State
 from jmcmc.core.target import float_dtype
 from jmcmc.diagnostics import running as sums
 from jmcmc.run.devices import Devices
 from jmcmc.run.keeper import Drawn, Keeper, Warm
-from jmcmc.run.measure import absorb, side_by_side
+from jmcmc.run.measure import absorb
 from jmcmc.run.plan import UNROLL, Plan
 from jmcmc.run.progress import Interruption, Report
 from jmcmc.run.setup import Setup
@@ -43,8 +43,11 @@ def draw(
     devices: Devices,
     keeper: Keeper,
     monitor: Monitor,
-) -> Drawn:
-    """Give `keeper` the draws that it lacks, or fewer after Ctrl-C or a black box's failure."""
+) -> tuple[Drawn, PyTree]:
+    """Give `keeper` the draws that it lacks, or fewer after Ctrl-C or a black box's failure.
+
+    Also returns the last value of `keep` in each chain, or `None` if there is none.
+    """
     kernel, states, running = warm.kernel, warm.states, None
     if not plan.store:
         quantities = sum(leaf.size for leaf in jax.tree.leaves(plan.shape))
@@ -55,33 +58,36 @@ def draw(
     thin = None if plan.thin == 1 else np.uint32(plan.thin)
     shared = devices.share((kernel, keep, setup.start.key, thin))
 
-    def advance(drawn: Drawn, count: Any) -> tuple[Drawn, Any]:
+    def advance(drawn: Drawn, count: Any) -> tuple[Drawn, Any, PyTree]:
         carry = devices.split((drawn.states, drawn.tally))
-        carry, records, used = devices.fetch(
+        carry, records, kept, used = devices.fetch(
             _piece(*shared, *carry, count, capacity, plan.store, setup.engine, devices.mesh)
         )
         drawn = Drawn(carry[0], carry[1], drawn.running, used)
         if not plan.store and not monitor.watch.has_failed(carry):
             drawn = drawn._replace(running=absorb(drawn.running, records, count))
-        return drawn, records if plan.store else None
+        return drawn, records if plan.store else None, kept
 
     if traced:
-        return _all_at_once(advance, drawn, plan.draws, capacity, keeper)
+        blank = jax.tree.map(lambda x: jnp.zeros((setup.chains, *x.shape), x.dtype), plan.shape)
+        return _all_at_once(advance, drawn, keep and blank, plan.draws, capacity, keeper)
+    kept = None
     while keeper.count < plan.draws:
         count = min(capacity, plan.draws - keeper.count)
         if not plan.store:
             horizon = _horizon(keeper.count + count, plan.draws)
             drawn = drawn._replace(running=sums.resize(drawn.running, horizon))
-        drawn, records = advance(drawn, np.int32(count))
+        drawn, records, kept = advance(drawn, np.int32(count))
+        # Waiting keeps one piece in memory. Unlike NumPy's, this wait ends at Ctrl-C.
+        jax.block_until_ready(drawn)
         failed = monitor.watch.has_failed(drawn)
         keeper.add_piece(drawn, records, count, not failed)
         monitor.report(count * plan.thin, drawn.tally)
-        if keeper.count < plan.draws:
-            # Waiting keeps one piece in memory.
-            jax.block_until_ready(drawn)
-            if failed or devices.gather(monitor.interruption.pressed).any():
-                break
-    return drawn
+        if keeper.count < plan.draws and (
+            failed or devices.gather(monitor.interruption.pressed).any()
+        ):
+            break
+    return drawn, kept
 
 
 def _horizon(needed: int, draws: int) -> int:
@@ -89,22 +95,25 @@ def _horizon(needed: int, draws: int) -> int:
     return -(-draws >> ((draws // needed).bit_length() - 1))
 
 
-def _all_at_once(advance: Any, drawn: Drawn, draws: int, capacity: int, keeper: Keeper) -> Drawn:
+def _all_at_once(
+    advance: Any, drawn: Drawn, kept: PyTree, draws: int, capacity: int, keeper: Keeper
+) -> tuple[Drawn, PyTree]:
     """Under a trace, pieces only bound the memory that running statistics take."""
     records, used = None, []
 
-    def piece(number: jax.Array, drawn: Drawn) -> Drawn:
-        drawn, _ = advance(drawn, jnp.minimum(draws - number * capacity, capacity))
+    def piece(number: jax.Array, carry: tuple[Drawn, PyTree]) -> tuple[Drawn, PyTree]:
+        drawn, _, kept = advance(carry[0], jnp.minimum(draws - number * capacity, capacity))
         used.append(drawn.engine)
-        return drawn._replace(engine=None)
+        return drawn._replace(engine=None), kept
 
     if capacity == draws:
-        drawn, records = advance(drawn, np.int32(draws))
+        drawn, records, kept = advance(drawn, np.int32(draws))
     else:
-        drawn = jax.lax.fori_loop(np.int32(0), np.int32(-(-draws // capacity)), piece, drawn)
+        pieces = np.int32(-(-draws // capacity))
+        drawn, kept = jax.lax.fori_loop(np.int32(0), pieces, piece, (drawn, kept))
         drawn = drawn._replace(engine=used[0])
     keeper.add_piece(drawn, records, draws)
-    return drawn
+    return drawn, kept
 
 
 @functools.partial(jax.jit, static_argnames=("capacity", "store", "engine", "mesh"))
@@ -120,7 +129,7 @@ def _piece(
     store: bool,
     engine: str,
     mesh: Mesh | None,
-) -> tuple[tuple[State, Tally], Any, engines.Engine]:
+) -> tuple[tuple[State, Tally], Any, PyTree, engines.Engine]:
     chains = jnp.arange(len(states.count), dtype=np.uint32)
     shared = kernel, keep, key, states.count[0], thin
     unroll = UNROLL if engine == "scan" and _waits_on_launches(kernel, states) else 1
@@ -128,7 +137,8 @@ def _piece(
     carry = chains, states, tally
     job = engines.Job(step, shared, carry, count, capacity, unroll if thin is None else 1)
     carry, records, used = engines.run(job, engine, mesh)
-    return carry[1:], records if store else side_by_side(records, 2), used
+    kept = keep and jax.tree.map(lambda rows: rows[:, count - 1], records[0] if store else records)
+    return carry[1:], records, kept, used
 
 
 def _waits_on_launches(kernel: Kernel, states: State) -> bool:

@@ -2,14 +2,16 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from jmcmc.core import blackbox
+from jmcmc import engines
+from jmcmc.core import blackbox, caches
 from jmcmc.core.callbacks import require_callable
-from jmcmc.core.errors import SamplingError
+from jmcmc.core.errors import SamplingError, SamplingWarning
 from jmcmc.core.pytree import as_arrays, is_traced
 from jmcmc.core.seal import frozen, sealed
 from jmcmc.core.staging import Staged, is_deferred, stage
@@ -41,28 +43,43 @@ def run(
         record = stage(lambda x, f=record: as_arrays(f(x), "What keep returns"), coded.example)
         if not sum(leaf.size for leaf in jax.tree.leaves(record.shape())):
             raise ValueError("keep must return at least one number.")
+    key = coded.start.kernel.guard(coded.start.key, coded.example, record)
+    coded = coded._replace(start=coded.start._replace(key=key))
     # Under a trace the calls come later, and a black box's failure is raised through XLA.
     eager = not is_deferred((coded.start, record))
     interruption = Interruption()
-    with blackbox.watching(blackbox.boxes_in(coded.start.kernel) if eager else set()) as watch:
-        body = functools.partial(
-            _run, coded, draws, thin, store, progress, watch, interruption, decode
-        )
-        result = sealed(body, coded.start, record)
-    # Under `grad` alone the verdicts are known, and must still raise or warn.
-    result = result.replace(checks=frozen(result.checks))
+    caches.trim()
+
+    def on(engine: str) -> Result:
+        with blackbox.watching(blackbox.boxes_in(coded.start.kernel) if eager else set()) as watch:
+            how = draws, thin, store, progress, watch, interruption, decode
+            body = functools.partial(_run, coded._replace(engine=engine), *how)
+            result = sealed(body, coded.start, record)
+        # Under `grad` alone the verdicts are known, and must still raise or warn.
+        return result.replace(checks=frozen(result.checks))
+
+    result, instead = engines.attempt(on, setup.engine)
+    if setup.engine == "auto" and setup.checkpoint is None and (said := _mistranslation(result)):
+        warnings.warn(f"{said} The run was made again on the scan engine.", SamplingWarning, 3)
+        result, instead = on("scan"), Engine("scan", "the fused engine disagreed with JAX")
+    if instead:
+        result = result.replace(engine=Engine("scan", instead.reason, result.engine.devices))
     if is_traced(result.checks):
         return result
-    mistranslated = any(c.topic == "MISTRANSLATED" and c.failed for c in result.checks)
-    if mistranslated and setup.engine == "auto" and setup.checkpoint is None:
-        result = run(setup._replace(engine="scan"), draws, thin, keep, store, progress)
-        return result.replace(engine=Engine("scan", "the fused engine disagreed with JAX"))
     if result.failed(health.INVALID):
         raise SamplingError(" ".join(result.sentences(health.INVALID)), result)
     if result.draw_count < draws:
         raise Interrupted(result)
     interruption.pass_on(result)
     return result
+
+
+def _mistranslation(result: Result) -> str:
+    """What the fused engine is known to have got wrong, if anything."""
+    if is_traced(result.checks):
+        return ""
+    failed = [c for c in result.checks if c.topic == selfcheck.MISTRANSLATED and c.failed]
+    return " ".join(check.sentence.format(**check.details) for check in failed[:1])
 
 
 def _run(
@@ -103,13 +120,16 @@ def _run(
         warm, placing = warm_up(setup, plan.stepwise, where, keeper, watch.checking(report))
         if not traced:
             held.enter_context(interruption)
-        drawn = draw(setup, warm, keep, plan, where, keeper, Monitor(report, interruption, watch))
+        monitor = Monitor(report, interruption, watch)
+        drawn, kept = draw(setup, warm, keep, plan, where, keeper, monitor)
         ending = judge.Ending(warm, drawn, keeper.records(), keeper.count)
         if watch.has_failed(drawn):
             watch.raise_failure(judge.before_failure(ending, plan))
         if rehearsal:
             rehearsal.result()
-        ending = selfcheck.checked(ending, setup, placing)
-        result = decode(judge.result(ending, setup, plan, keep, placing))
+        if kept is None and keep and ending.records:  # The checkpoint had all the draws.
+            kept = jax.tree.map(lambda rows: rows[:, ending.done - 1], ending.records[0])
+        checks = selfcheck.checks(placing, drawn, keep, kept, start.steps_taken)
+        result = decode(judge.result(ending, setup, plan, keep, placing, checks))
         keeper.finish(result)
     return result

@@ -85,8 +85,9 @@ def _draw(key: jax.Array, target: Target, state: State) -> State:
     ranks = others + (others >= support.rank(current))
 
     def weigh(rank: jax.Array) -> jax.Array:
-        value = support.value(rank)
-        return target.evaluate(value.astype(current.dtype), current, support.has(rank))[1]
+        # The support's own values need no search for them in it.
+        value = jnp.where(support.has(rank), support.value(rank).astype(current.dtype), current)
+        return jnp.where(support.has(rank), target(value), -np.inf)
 
     logits = jax.lax.map(weigh, ranks, batch_size=max(_BATCH_COST // max(target.cost, 1), 1))
     logits = jnp.append(logits, state.logdensity)
