@@ -85,11 +85,15 @@ def value_and_slope_forward(f, x):
     return jax.jvp(f, (x,), (jnp.ones_like(x),))
 
 
+def differentiator(name):
+    return value_and_slope_forward if name in ("while", "forward only") else value_and_slope
+
+
 @pytest.mark.parametrize("hold", [jax.jit, lambda f: f], ids=["jitted", "plain"])
 @pytest.mark.parametrize("name", WRAPPERS)
 @stable_scan()
 def test_new_data_gives_new_values_and_derivatives(name, hold):
-    evaluate = value_and_slope_forward if name in ("while", "forward only") else value_and_slope
+    evaluate = differentiator(name)
     for total in (2, 6):
         data = np.full(2, total / 2, np.float32)
         staged = stage(WRAPPERS[name](hold(lambda x, data=data: (x * x * data).sum())), X)

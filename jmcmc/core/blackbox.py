@@ -88,6 +88,11 @@ class BlackBox:
         self.function, self.vectorized, self.calls = function, vectorized, 0
         self._workers = pools.Workers(function, workers) if workers > 1 else None
         self._watch: Watch | None = None
+        self._worker_count = workers
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts its own processes."""
+        return BlackBox, (self.function, self._worker_count, self.vectorized)
 
     def __call__(self, position: PyTree) -> jax.Array:
         leaves, structure = jax.tree.flatten(as_arrays(position, "A black box's position"))

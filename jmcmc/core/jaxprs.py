@@ -1,7 +1,7 @@
 """Look inside an equation of a jaxpr, in whichever form JAX has given it."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -29,6 +29,12 @@ def high_level(equation: core.JaxprEqn) -> Any:
     return equation.params["_prim"] if equation.primitive.name == "call_hi_primitive" else None
 
 
+def name(equation: core.JaxprEqn) -> str:
+    """The name of its primitive, or of the class of a high-level one."""
+    primitive = high_level(equation)
+    return equation.primitive.name if primitive is None else type(primitive).__name__
+
+
 def is_array_function(equation: core.JaxprEqn) -> bool:
     """Whether it is a high-level primitive of `jax.numpy`, which holds none of the user's code."""
     return type(high_level(equation)).__module__.startswith("jax._src.numpy")
@@ -42,7 +48,7 @@ def callee(equation: core.JaxprEqn) -> core.ClosedJaxpr | None:
     if high_level(equation) is not None:
         return _expansion(equation)
     option = _CALLS.get(equation.primitive.name)
-    return None if option is None else _closed(equation.params[option])
+    return None if option is None else as_closed(equation.params[option])
 
 
 def inner_jaxprs(equation: core.JaxprEqn) -> list[core.ClosedJaxpr]:
@@ -60,15 +66,27 @@ def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
             yield from equations(inner.jaxpr)
 
 
+def bind(primitive: core.Primitive, params: dict[str, Any], *operands: Any) -> list[Any]:
+    """The results of an equation with these parameters."""
+    results = primitive.bind(*operands, **primitive.get_bind_params(params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def shapes(atoms: Iterable[Any]) -> list[jax.ShapeDtypeStruct]:
+    """What stands for these variables and literals when tracing."""
+    avals = (atom.aval for atom in atoms)
+    return [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
+
+
 def _among(values: Any) -> Iterator[core.ClosedJaxpr]:
     for value in values:
         if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
-            yield _closed(value)
+            yield as_closed(value)
         elif isinstance(value, tuple | list):
             yield from _among(value)
 
 
-def _closed(jaxpr: Any) -> core.ClosedJaxpr:
+def as_closed(jaxpr: Any) -> core.ClosedJaxpr:
     return jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, ())
 
 

@@ -6,9 +6,11 @@ holds become arguments. Programs compare by structure, which makes `jax.jit`'s c
 
 import functools
 import math
+import uuid
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -19,6 +21,7 @@ from jmcmc.core.fingerprint import digest as digest
 from jmcmc.core.fingerprint import fingerprint, with_constants
 from jmcmc.core.pytree import Frozen, PyTree, is_float, is_traced, static
 from jmcmc.core.scans import stable_scan
+from jmcmc.core.serialization import Serialized
 
 # What a loop of unknown length, or a call out to Python, is taken to cost.
 _UNKNOWN_TRIPS = 30
@@ -33,15 +36,40 @@ class Program:
     structure: Hashable = field(repr=False)
     inputs: Any
     outputs: Any
-    closed: Any = field(default=None, compare=False, repr=False)
+    serialized: Serialized | None = field(default=None, compare=False, repr=False)
 
     def __hash__(self) -> int:
         return self.fingerprint
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        token = vars(self).setdefault("token", uuid.uuid4())
+        _pickled[token] = self
+        serialized = self.serialized or Serialized.of(self.closed)
+        return _unpickle, (token, self.inputs, self.outputs, serialized)
+
+    @functools.cached_property
+    def closed(self) -> Any:
+        """The jaxpr. `stage` sets it, and an unpickled program reads it when it is first needed."""
+        assert self.serialized is not None
+        return self.serialized.read()
 
     @functools.cached_property
     def cost(self) -> int:
         """Roughly how many scalar operations one call takes."""
         return _cost(self.closed.jaxpr)
+
+
+# A program that comes back to the process that pickled it is itself again, compiled code and all.
+_pickled: weakref.WeakValueDictionary[uuid.UUID, Program] = weakref.WeakValueDictionary()
+
+
+def _unpickle(token: uuid.UUID, inputs: Any, outputs: Any, serialized: Serialized) -> Program:
+    program = Program(hash(token), token, inputs, outputs, serialized)
+    vars(program)["token"] = token
+    return _pickled.setdefault(token, program)
 
 
 class Staged(Frozen):
@@ -91,8 +119,8 @@ def stage(function: Callable[..., Any], *examples: PyTree) -> Staged:
         values = fingerprint(closed.jaxpr)
     structure = values, _derivative_structure(closed, shapes) if values.has_custom_rules else None
     program = _intern(Program(hash(structure), structure, inputs, outputs[0]))
-    if program.closed is None:
-        object.__setattr__(program, "closed", _open(closed, shapes))
+    if "closed" not in vars(program):
+        vars(program)["closed"] = _open(closed, shapes)
     return Staged(tuple(map(_on_device, closed.consts)), program)
 
 
@@ -122,10 +150,7 @@ def _intern(program: Program) -> Program:
 
 def _open(closed: Any, shapes: list[Any]) -> Any:
     """The same jaxpr, holding none of its constants."""
-    data = [
-        jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype, weak_type=var.aval.weak_type)
-        for var in closed.jaxpr.constvars
-    ]
+    data = jaxprs.shapes(closed.jaxpr.constvars)
     evaluate = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
     return jax.make_jaxpr(lambda data, leaves: evaluate(data, *leaves))(data, shapes)
 
@@ -143,10 +168,8 @@ def _inline(closed: Any, *arguments: Any) -> list[Any]:
         if equation.primitive is core.primitives.jit_p:
             results = _inline(equation.params["jaxpr"], *operands)
         else:
-            primitive = equation.primitive
             with source_info_util.user_context(equation.source_info.traceback):
-                results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-            results = results if primitive.multiple_results else [results]
+                results = jaxprs.bind(equation.primitive, equation.params, *operands)
         values.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 

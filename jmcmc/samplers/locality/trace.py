@@ -37,9 +37,7 @@ class Operation(NamedTuple):
         return self.primitive.name
 
     def __call__(self, *operands: Any, **changes: Any) -> list[Any]:
-        params = self.primitive.get_bind_params({**self.params, **changes})
-        results = self.primitive.bind(*operands, **params)
-        return results if self.primitive.multiple_results else [results]
+        return jaxprs.bind(self.primitive, {**self.params, **changes}, *operands)
 
 
 class Trace:
