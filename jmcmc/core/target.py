@@ -194,7 +194,7 @@ def fit_dtypes(support: PyTree, position: PyTree) -> PyTree:
 
     def fit(leaf: Any, support: Support) -> Any:
         fractional = isinstance(support, supports.Discrete) and is_float(support.values)
-        return as_float(leaf) if fractional or not support.is_discrete else leaf
+        return as_float(leaf) if fractional or not support.is_discrete else support.widened(leaf)
 
     return jax.tree.map(fit, position, support)
 
