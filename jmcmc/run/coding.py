@@ -33,7 +33,7 @@ def encode(setup: Setup, keep: Any) -> tuple[Setup, Any, Callable[[Result], Resu
     coded = kernel.replace(target=bind_target(model, model.support, example))
 
     def decode(result: Result) -> Result:
-        positions = _decode_all(model, result.state.position)
+        positions = decode_all(model, result.state.position)
         return result.replace(
             kernel=result.kernel.replace(target=kernel.target),
             state=result.state.replace(position=positions),
@@ -61,5 +61,5 @@ def _encode_all(model: Coded, support: PyTree, positions: PyTree) -> tuple[PyTre
 
 
 @jax.jit
-def _decode_all(model: Coded, codes: PyTree) -> PyTree:
+def decode_all(model: Coded, codes: PyTree) -> PyTree:
     return jax.vmap(model.decode)(codes)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jmcmc.bridges import paths
 from jmcmc.core.blackbox import boxes_in
 from jmcmc.core.model import Model
 from jmcmc.core.pytree import PyTree, is_float, leaf_names
@@ -68,6 +69,8 @@ def default_sampler(target: Target, position: PyTree) -> Sampler:
 
 def _maker(target: Target, position: PyTree, number: int, support: Any) -> Maker:
     """What makes the sampler for a leaf. Leaves with the same one form a block."""
+    if isinstance(support, paths.Path) and support.reads(position):
+        return paths.sampler
     if isinstance(support, Permutation):
         return Permute
     if not support.is_discrete:

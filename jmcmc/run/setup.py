@@ -113,9 +113,7 @@ def prepare(
     if sampler is None:
         sampler = default_sampler(kernel.target, example)
         kernel = kernel.with_sampler(sampler, example)
-    positions = jax.tree.map(
-        lambda x, e: x if x.dtype == e.dtype else x.astype(e.dtype), positions, example
-    )
+    positions = with_dtypes(positions, example)
 
     missing = kernel.sampler.missing()
     if warmup is None:
@@ -161,6 +159,12 @@ def _carried_on(
     return tuned, request, earlier.kernel.target.support if support is None else support
 
 
+def with_dtypes(positions: PyTree, example: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda x, e: x if x.dtype == e.dtype else x.astype(e.dtype), positions, example
+    )
+
+
 def example_of(positions: PyTree) -> PyTree:
     """One chain's position as zeros, which take no memory."""
     return jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape[1:]), positions)
@@ -169,7 +173,10 @@ def example_of(positions: PyTree) -> PyTree:
 def _earlier_chains(earlier: Result, chains: int | None) -> tuple[int, PyTree, Any]:
     counts = earlier.state.count
     if earlier.state.position is None:
-        raise ValueError("init is an unfinished run. Make its call again, with its checkpoint=.")
+        raise ValueError(
+            "init is an unfinished run that jmcmc 0.2.0 saved with keep=, and so holds no "
+            "positions. Finish it with that version, or start anew."
+        )
     if counts.ndim != 1:
         raise ValueError("init holds a batch of runs. Carry it on under the same jax.vmap.")
     if chains not in (None, len(counts)):

@@ -13,14 +13,14 @@ from jmcmc import engines
 from jmcmc.adaptation import extra_starts, rescue, windows
 from jmcmc.core import random
 from jmcmc.core.kernel import Kernel
-from jmcmc.core.pytree import PyTree, is_traced, namespace, select, take
+from jmcmc.core.pytree import PyTree, is_traced, select, take
 from jmcmc.core.sampler import Window
 from jmcmc.core.start import check_starts
 from jmcmc.core.state import Fault, State
 from jmcmc.run.devices import Devices
 from jmcmc.run.keeper import Keeper, Warm
 from jmcmc.run.progress import Report
-from jmcmc.run.setup import Setup, draw_starts
+from jmcmc.run.setup import Setup, draw_starts, with_dtypes
 
 # Fractions of warm-up. Chains are spread once they have a scale, and rescued after they have had
 # time to come back, but early enough to forget it.
@@ -56,110 +56,151 @@ def warm_up(
     start, kernel = setup.start, setup.start.kernel
     if setup.warmup:
         kernel = kernel.replace(sampler=kernel.sampler.begin_tuning(kernel.target, setup.example))
-
-    def placed(positions: PyTree, memories: Any) -> tuple[Warm, jax.Array]:
-        positions, memories = devices.split((positions, memories))
-        return devices.fetch(place(kernel, positions, start.steps_taken, memories))
-
-    fresh, valid = placed(start.positions, start.memory)
+    fresh, valid = _placed(setup, kernel, devices, start.positions, start.memory)
     check_starts(kernel.target, start.positions, fresh.states, valid)
-    warm = keeper.resume_warmup(fresh._replace(kernel=kernel))
+    fresh = fresh._replace(kernel=kernel)
+    warm = keeper.resume_warmup(fresh)
     if not setup.warmup:
         return warm, kernel
-
-    lengths = windows.window_lengths(setup.warmup)
-    ends = np.zeros(windows.MAX_WINDOWS + 1, np.int32)
-    ends[1:] = np.pad(np.cumsum(lengths), (0, windows.MAX_WINDOWS - len(lengths)), "edge")
-    usual = kernel.sampler.warmup_steps(kernel.target, setup.example, setup.chains)
-    rows = windows.history_rows(setup.chains, kernel.target.dimension(setup.example), usual)
-    is_long = setup.warmup >= _SHORTEST_TO_SPREAD
-    spreads = setup.shared_start and setup.chains > 1 and is_long
-    batches = (
-        extra_starts.batches(setup.chains) if is_long and _takes_extra_starts(setup, fresh) else 0
+    schedule = _Schedule(setup, devices, fresh)
+    warm = (
+        schedule.in_one_loop()
+        if is_traced(warm)
+        else schedule.in_turn(warm, stepwise, keeper, report)
     )
-    spread_at, extra_until = np.searchsorted(
-        ends, setup.warmup * np.array([_SPREAD_AT, extra_starts.SHARE])
-    ).tolist()
-    spread_at *= bool(spreads or batches)
-    stops = range(len(lengths) + 1) if stepwise else sorted({0, spread_at, len(lengths)})
-    # The target is passed apart, or each call would return a copy of the user's data.
-    shared = devices.share((kernel.target, start.key, start.steps_taken, ends))
-
-    def stretch(warm: Warm, first: Any, last: Any, moved: Any) -> Warm:
-        tuning = devices.share(warm.kernel.replace(target=None))
-        warm, moved = devices.split((warm._replace(kernel=None), moved))  # type: ignore[arg-type]
-        how = rows, setup.engine, devices.mesh
-        warm = devices.fetch(
-            _run_windows(*shared, warm._replace(kernel=tuning), *moved, first, last, *how)
-        )
-        return warm._replace(kernel=warm.kernel.replace(target=kernel.target))
-
-    def moving(positions: PyTree, wanted: Any, warm: Warm) -> tuple[State, Any]:
-        there, valid = placed(positions, warm.states.memory)
-        return there.states, namespace((valid, wanted)).logical_and(valid, wanted)
-
-    def extra_positions(batch: Any) -> PyTree:
-        assert start.draw is not None
-        drawn = draw_starts(start.draw, start.key, setup.chains, batch + 1)
-        return jax.tree.map(
-            lambda x, e: x if x.dtype == e.dtype else x.astype(e.dtype), drawn, setup.example
-        )
-
-    def destinations(warm: Warm, extra: Any) -> tuple[PyTree, Any]:
-        """Where chains may move at `spread_at`, and which of them should."""
-        return extra_starts.relocated(_arrivals(warm), extra) if batches else (warm.spread, spreads)
-
-    if is_traced(warm):
-        # One loop runs the extra starts and then both parts of warm-up, so that it compiles once.
-        firsts = jnp.array([0] * batches + [0, spread_at], np.int32)
-        lasts = jnp.array([extra_until] * batches + [spread_at, len(lengths)], np.int32)
-
-        def turn(n: jax.Array, carry: tuple[Warm, Any]) -> tuple[Warm, Any]:
-            warm, extra = carry
-            positions, wanted = destinations(
-                warm, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), extra)
-            )
-            is_extra = n < batches
-            if batches:
-                positions = select(is_extra, extra_positions(n), positions)
-            moved = moving(positions, is_extra | (wanted & (n > batches)), warm)
-            done = stretch(warm, firsts[n], lasts[n], moved)
-            if not batches:
-                return done, extra
-            extra = jax.tree.map(
-                lambda rows, row: rows.at[n].set(row, mode="drop"), extra, _arrivals(done)
-            )
-            return select(is_extra, warm, done), extra
-
-        blank = jax.tree.map(lambda x: jnp.zeros((batches, *x.shape), x.dtype), _arrivals(warm))
-        warm, _ = jax.lax.fori_loop(0, batches + 2, turn, (warm, blank if batches else None))
-    else:
-
-        def extra_arrivals() -> extra_starts.Arrivals | None:
-            begun, found = fresh._replace(kernel=kernel), []
-            for batch in range(batches):
-                moved = moving(extra_positions(batch), True, begun)
-                done = stretch(begun, np.int32(0), np.int32(extra_until), moved)
-                found.append(_arrivals(done))
-            return jax.tree.map(lambda *parts: np.concatenate(parts), *found) if found else None
-
-        for first, last in itertools.pairwise(stops[keeper.windows :]):
-            moved = warm.states, np.zeros(setup.chains, bool)
-            if spread_at and first == spread_at:
-                moved = moving(*destinations(warm, extra_arrivals()), warm)
-            warm = stretch(warm, np.int32(first), np.int32(last), moved)
-            report(int(ends[last] - ends[first]), warm.faults)
-            keeper.add_windows(warm, last, int(ends[last]))
     tuned = devices.unpin(warm.kernel.sampler).end_tuning()
     return warm._replace(kernel=kernel.replace(sampler=tuned)), kernel
 
 
-def _takes_extra_starts(setup: Setup, fresh: Warm) -> bool:
-    """Whether there are more starts, whose chains could be compared. Tempering needs none."""
-    kernel, states = setup.start.kernel, fresh.states
-    if setup.start.draw is None or states.logdensity is None or states.memory is not None:
-        return False
-    return any(jax.tree.leaves(kernel.sampler.roams(kernel.target, setup.example)))
+def _placed(
+    setup: Setup, kernel: Kernel, devices: Devices, positions: PyTree, memories: Any
+) -> tuple[Warm, jax.Array]:
+    positions, memories = devices.split((positions, memories))
+    return devices.fetch(place(kernel, positions, setup.start.steps_taken, memories))
+
+
+class _Schedule:
+    """The windows of one warm-up, and the moves that are made between two of them.
+
+    Attributes:
+        ends: how many steps are done when each window begins, and when the last has ended.
+        spreads: whether the chains share a start, and so are pushed apart.
+        batches: how many sets of extra starts are tried, each up to window `extra_until`.
+        move_at: the window before which chains are spread or relocated, or 0.
+    """
+
+    def __init__(self, setup: Setup, devices: Devices, fresh: Warm) -> None:
+        self.setup, self.devices, self.fresh = setup, devices, fresh
+        sampler, target = fresh.kernel.sampler, fresh.kernel.target
+        lengths = windows.window_lengths(setup.warmup)
+        self.count = len(lengths)
+        self.ends = np.zeros(windows.MAX_WINDOWS + 1, np.int32)
+        self.ends[1:] = np.pad(np.cumsum(lengths), (0, windows.MAX_WINDOWS - self.count), "edge")
+        usual = sampler.warmup_steps(target, setup.example, setup.chains)
+        self.rows = windows.history_rows(setup.chains, target.dimension(setup.example), usual)
+
+        is_long = setup.warmup >= _SHORTEST_TO_SPREAD
+        self.spreads = setup.shared_start and setup.chains > 1 and is_long
+        self.batches = is_long * self._takes_extra_starts() * extra_starts.batches(setup.chains)
+        self.extra_until = self._window_at(extra_starts.SHARE)
+        self.move_at = self._window_at(_SPREAD_AT) if self.spreads or self.batches else 0
+        # The target is passed apart, or each call would return a copy of the user's data.
+        self.shared = devices.share((target, setup.start.key, setup.start.steps_taken, self.ends))
+
+    def _window_at(self, share: float) -> int:
+        return int(np.searchsorted(self.ends, share * self.setup.warmup))
+
+    def _takes_extra_starts(self) -> bool:
+        """Whether there are more starts, whose chains could be compared. Tempering needs none."""
+        kernel, states = self.fresh.kernel, self.fresh.states
+        if self.setup.start.draw is None or states.logdensity is None or states.memory is not None:
+            return False
+        return any(jax.tree.leaves(kernel.sampler.roams(kernel.target, self.setup.example)))
+
+    def in_turn(self, warm: Warm, stepwise: bool, keeper: Keeper, report: Report) -> Warm:
+        """Run the windows that `keeper` lacks, and hand it each stretch of them."""
+        stops = range(self.count + 1) if stepwise else sorted({0, self.move_at, self.count})
+        for first, last in itertools.pairwise(stops[keeper.windows :]):
+            moved = warm.states, np.zeros(self.setup.chains, bool)
+            if first == self.move_at and self.spreads:
+                moved = self._at(warm.spread, warm)
+            elif first == self.move_at and self.batches:
+                moved = self._relocated(warm)
+            warm = self._run(warm, np.int32(first), np.int32(last), moved)
+            report(int(self.ends[last] - self.ends[first]), warm.faults)
+            keeper.add_windows(warm, last, int(self.ends[last]))
+        return warm
+
+    def _relocated(self, warm: Warm) -> tuple[State, Any]:
+        def explored(batch: int) -> Warm:
+            moved = self._at(self._extra_positions(batch), self.fresh)
+            return self._run(self.fresh, np.int32(0), np.int32(self.extra_until), moved)
+
+        # Waiting hears Ctrl-C, and reading with NumPy does not.
+        own, *others = jax.block_until_ready(
+            [_arrivals(one) for one in (warm, *map(explored, range(self.batches)))]
+        )
+        extra = jax.tree.map(lambda *parts: np.concatenate(parts), *others)
+        positions, wanted = extra_starts.relocated(own, extra)
+        if not wanted.any():
+            return warm.states, wanted
+        states, valid = jax.block_until_ready(self._at(positions, warm))
+        return states, wanted & np.asarray(valid)
+
+    def in_one_loop(self) -> Warm:
+        """Under a trace: the extra starts, and then the windows before and after the move.
+
+        Each is a turn of the same loop, so that the windows compile once.
+        """
+        batches = self.batches
+        firsts = jnp.array([0] * batches + [0, self.move_at], np.int32)
+        lasts = jnp.array([self.extra_until] * batches + [self.move_at, self.count], np.int32)
+
+        def turn(n: jax.Array, carry: tuple[Warm, Any]) -> tuple[Warm, Any]:
+            warm, extra = carry
+            positions, wanted = warm.spread, self.spreads
+            if batches:
+                joined = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), extra)
+                positions, wanted = extra_starts.relocated(_arrivals(warm), joined)
+                positions = select(n < batches, self._extra_positions(n), positions)
+            states, valid = self._at(positions, warm)
+            taken = valid & ((n < batches) | (wanted & (n > batches)))
+            done = self._run(warm, firsts[n], lasts[n], (states, taken))
+            if not batches:
+                return done, None
+            extra = jax.tree.map(
+                lambda rows, row: rows.at[n].set(row, mode="drop"), extra, _arrivals(done)
+            )
+            return select(n < batches, warm, done), extra
+
+        blank = jax.tree.map(
+            lambda x: jnp.zeros((batches, *x.shape), x.dtype), _arrivals(self.fresh)
+        )
+        return jax.lax.fori_loop(0, batches + 2, turn, (self.fresh, blank if batches else None))[0]
+
+    def _extra_positions(self, batch: Any) -> PyTree:
+        start = self.setup.start
+        assert start.draw is not None
+        return with_dtypes(
+            draw_starts(start.draw, start.key, self.setup.chains, batch + 1), self.setup.example
+        )
+
+    def _at(self, positions: PyTree, warm: Warm) -> tuple[State, Any]:
+        """The chains' states were they at `positions`, and which of those are valid."""
+        there, valid = _placed(
+            self.setup, self.fresh.kernel, self.devices, positions, warm.states.memory
+        )
+        return there.states, valid
+
+    def _run(self, warm: Warm, first: Any, last: Any, moved: tuple[State, Any]) -> Warm:
+        devices = self.devices
+        tuning = devices.share(warm.kernel.replace(target=None))
+        warm, moved = devices.split((warm._replace(kernel=None), moved))  # type: ignore[arg-type]
+        how = self.rows, self.setup.engine, devices.mesh
+        warm = devices.fetch(
+            _run_windows(*self.shared, warm._replace(kernel=tuning), *moved, first, last, *how)
+        )
+        return warm._replace(kernel=warm.kernel.replace(target=self.fresh.kernel.target))
 
 
 def _arrivals(warm: Warm) -> extra_starts.Arrivals:

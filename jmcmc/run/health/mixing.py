@@ -30,7 +30,8 @@ _NOTABLE_SD_ERROR, _TOLERATED_SD_ERROR = 0.05, 0.1
 _LONG_CHAIN = 200
 # A heavy tail is this wide, and grows faster than an exponential one by more than chance. These
 # were set on runs of Student's t(3), which should fail, and of Laplace's law, which should not.
-_WIDE_TAIL, _FALSE_TAIL, _TAIL_GROWTH_NOISE, _HEAVY_KURTOSIS = 4.7, 0.3, 3.8, 10.0
+_WIDE_TAIL, _FALSE_TAIL, _TAIL_GROWTH_NOISE, _HEAVY_KURTOSIS = 4.7, 0.2, 3.8, 10.0
+_HEAVY_SD_ERROR = 0.024  # Runs of t(3) with a wrong sd show this error or more, in 98 of 100.
 # It passes with this share of the draws' number as its ESS, or with enough for t(3)'s sd.
 _NEARLY_INDEPENDENT, _ESS_FOR_HEAVY_TAILS = 0.7, 10_000
 
@@ -147,12 +148,17 @@ def _sizes(xp: Any, evidence: Evidence, weight: Any, unmixed: Any) -> Iterator[C
     yield check("short", DOUBTFUL, short, draws=evidence.draws, least=least)
 
     # Only a note: exact draws have this error too, and the runs that miss a tail understate it.
-    error = xp.sqrt((stats.kurtosis - 1) / (4 * ess))
+    error = _sd_error(xp, stats)
     rough = (error > _NOTABLE_SD_ERROR) & ~evidence.integers & ~few.any()
     worst = _highest(xp, error, rough)
     yield check(
         "rough sd", NOTABLE, rough.any(), quantity=worst, error=error[worst], count=rough.sum()
     )
+
+
+def _sd_error(xp: Any, stats: diagnostics.Statistics) -> Any:
+    """The relative standard error of each sd, as far as the draws show it."""
+    return xp.sqrt((stats.kurtosis - 1) / (4 * xp.minimum(stats.ess_bulk, stats.ess_tail)))
 
 
 def _heavy_tail(xp: Any, evidence: Evidence) -> Check:
@@ -165,7 +171,7 @@ def _heavy_tail(xp: Any, evidence: Evidence) -> Check:
     by_moments = xp.isnan(stats.quantiles[0]) & (stats.kurtosis > _HEAVY_KURTOSIS * (1 + chance))
     heavy = ((heavy & xp.isfinite(stats.tail_width)) | by_moments) & ~evidence.integers
     needed = xp.minimum(_NEARLY_INDEPENDENT * total, _ESS_FOR_HEAVY_TAILS)
-    failed = heavy & (ess < needed)
+    failed = heavy & (ess < needed) & (_sd_error(xp, stats) > _HEAVY_SD_ERROR)
     worst = _highest(xp, 1 / ess, failed)
     thin = xp.ceil(2 * total / ess[worst] * evidence.steps / evidence.draws)
     details = {"ess": ess[worst], "needed": needed, "count": failed.sum(), "thin": thin}

@@ -18,14 +18,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmcmc.bridges import paths
 from jmcmc.core.blackbox import boxes_in
+from jmcmc.core.kernel import Kernel
 from jmcmc.core.model import Model
 from jmcmc.core.pytree import PyTree, is_traced, namespace
+from jmcmc.core.sampler import moves
 from jmcmc.core.staging import Staged
 from jmcmc.core.support import Bounded
 from jmcmc.core.target import Target
 from jmcmc.run.health.check import DOUBTFUL, Check, check
 from jmcmc.run.immobile import ends, joint, neighbours, proof, unused
+from jmcmc.run.tally import Tally
 
 # Below this variance, the limits on R-hat and ESS would pass an entry that made a single visit.
 _RARE_VARIANCE = 0.015
@@ -41,14 +45,17 @@ class Findings(NamedTuple):
     unused: Any
 
 
-def examine(target: Target, keep: Staged | None, visited: list[PyTree], sd: Any) -> Findings:
+def examine(
+    kernel: Kernel, keep: Staged | None, visited: list[PyTree], sd: Any, tally: Tally
+) -> Findings:
     """From each chain's position at a few times, the last first, and the sds of the records."""
+    target = kernel.target
     supports = [support for support, _ in target.leaves(visited[0])]
     discrete = [support.is_discrete for support in supports]
     is_plain = keep is None and not any(s.is_discrete or isinstance(s, Bounded) for s in supports)
     if is_plain or isinstance(target.logdensity, Model):
         return Findings((), np.False_)
-    xp = namespace((target, keep, visited, sd))
+    xp = namespace((target, keep, visited, sd, tally.acceptance))
     states = jax.tree.map(
         lambda *rows: xp.concatenate([xp.asarray(x)[:_MOST_CHAINS] for x in rows]), *visited
     )
@@ -67,7 +74,9 @@ def examine(target: Target, keep: Staged | None, visited: list[PyTree], sd: Any)
         variance = sd**2 if keep is None else None
         rare = xp.concatenate(same) & (True if variance is None else variance < _RARE_VARIANCE)
         if can_ask:
-            checks += _by_density(xp, target, states, rare, variance)
+            checks += _by_density(
+                xp, target, states, rare, variance, _drawn_whole(xp, kernel, states, tally)
+            )
         else:
             constant = rare & (sd == 0 if keep is None else (sd == 0).any())
             checks += (_whole_leaf(xp, target, states, constant),)
@@ -94,8 +103,18 @@ def _whole_leaf(xp: Any, target: Target, states: PyTree, constant: Any) -> Check
     return _first("constant", xp.concatenate(flags), np.arange(first, dtype=np.int32))
 
 
+def _drawn_whole(xp: Any, kernel: Kernel, states: PyTree, tally: Tally) -> Any:
+    """Which entries are in a path that is drawn exactly, as its proposals' acceptance shows."""
+    exact: Any = False
+    for (_, part, _), rates in zip(moves(kernel.sampler), tally.acceptance, strict=True):
+        if isinstance(part, paths.ForwardBackward):
+            exact = xp.asarray(rates).mean() > 0.99
+    pairs = kernel.target.leaves(states)
+    return exact & np.concatenate([np.full(x[0].size, isinstance(s, paths.Path)) for s, x in pairs])
+
+
 def _by_density(
-    xp: Any, target: Target, states: PyTree, rare: Any, variance: Any
+    xp: Any, target: Target, states: PyTree, rare: Any, variance: Any, drawn_whole: Any
 ) -> tuple[Check, ...]:
     entries = neighbours.entries(target, states)
     if not entries.size:
@@ -107,7 +126,7 @@ def _by_density(
     def probe() -> tuple[Check, ...]:
         survey = _fetched(neighbours.survey(target, states, rare))
         chosen = xp.asarray(entries)[survey.entries]
-        walled = survey.walled & ~survey.moves_jointly
+        walled = survey.walled & ~survey.moves_jointly & ~xp.asarray(drawn_whole)[chosen]
         ruled_out = functools.partial(proof.ruled_out, target, states)
         blocked = (
             walled & ~_when(walled.any(), ruled_out, np.zeros(len(entries), bool))[survey.entries]
