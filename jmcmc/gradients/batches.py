@@ -1,4 +1,4 @@
-"""Sum a costly function over many draws, in bounded memory, under any derivative."""
+"""Sum or map a costly function over many draws, in bounded memory, under any derivative."""
 
 import functools
 from collections.abc import Callable
@@ -53,3 +53,15 @@ def sum_groups(
 
     bounds = jnp.arange(groups), jnp.asarray(edges[:-1]), jnp.asarray(edges[1:])
     return jax.vmap(of_group)(bounds) if abreast else jax.lax.map(of_group, bounds)
+
+
+def map_in_batches(function: Callable[..., PyTree], cost: int, *arguments: PyTree) -> PyTree:
+    """`vmap`, in equal batches, so that `function` is compiled once."""
+    count = len(jax.tree.leaves(arguments)[0])
+    batches = -(-count // batch_size(cost))
+    if batches == 1:
+        return jax.vmap(function)(*arguments)
+    rows = np.arange(batches * -(-count // batches)).reshape(batches, -1) % count
+    stacked = take(arguments, rows)
+    results = jax.lax.map(lambda batch: jax.vmap(function)(*batch), stacked)
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:count], results)

@@ -1,6 +1,7 @@
 """A derivative with its own error bar."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +11,10 @@ import numpy as np
 
 from jmcmc.core.callbacks import require_callable
 from jmcmc.core.pytree import PyTree
-from jmcmc.gradients.estimate import Estimate
-from jmcmc.gradients.jackknife import Jackknife
+from jmcmc.core.scans import stable_scan
+from jmcmc.gradients.estimate import Estimate, EstimateWarning, reported
 
-# Reverse mode takes a pass for each group of draws, and there are about this many.
+# Reverse mode takes two passes for each group of draws, and there are about this many.
 _MOST_FORWARD = 32
 
 
@@ -38,6 +39,7 @@ def derivative(
     require_callable(function, "What jm.derivative differentiates")
 
     @functools.wraps(function)
+    @stable_scan()
     def differentiated(parameters: PyTree, *arguments: Any, **options: Any) -> Estimate:
         def statistic(parameters: PyTree) -> tuple[PyTree, Estimate]:
             estimate = function(parameters, *arguments, **options)
@@ -46,11 +48,13 @@ def derivative(
                     f"jm.derivative needs a function that returns an Estimate, but got a "
                     f"{type(estimate).__name__}. For a function of its value, use estimate.map."
                 )
-            return (estimate.jackknife.whole, estimate.jackknife.shifts), estimate
+            return estimate.jackknife._replace(shares=None), estimate
 
         transform = jacobian or _cheapest(parameters)
-        (whole, shifts), estimate = transform(statistic, has_aux=True)(parameters)
-        return estimate.with_statistic(Jackknife(whole, shifts, estimate.jackknife.shares))
+        with warnings.catch_warnings(action="ignore", category=EstimateWarning):
+            slopes, estimate = transform(statistic, has_aux=True)(parameters)
+        seen = estimate.replace(evidence=estimate.evidence._replace(hidden=np.False_))
+        return reported(seen.with_statistic(slopes._replace(shares=estimate.jackknife.shares)))
 
     return differentiated
 

@@ -2,24 +2,50 @@
 
 import functools
 import operator
+import warnings
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import Frozen, PyTree, as_arrays, is_traced, take
-from jmcmc.core.seal import seal
-from jmcmc.gradients import guard
+from jmcmc.core.errors import SamplingWarning
+from jmcmc.core.pytree import Frozen, PyTree, as_arrays, is_traced, namespace, take
+from jmcmc.core.seal import frozen, seal
+from jmcmc.gradients import guard, verdict
 from jmcmc.gradients.jackknife import Jackknife
 from jmcmc.gradients.packed import Packed, pack
+from jmcmc.run import health
 from jmcmc.run.result import Result
 
 _SENTENCES = {
     "not finite": "The estimate is NaN or infinite. Check f, and its derivatives, at the draws.",
     **guard.SENTENCES,
+    **verdict.SENTENCES,
 }
+
+
+class EstimateWarning(SamplingWarning):
+    """An estimate is in doubt. `jm.derivative` holds this back until it has judged its own."""
+
+
+class Evidence(NamedTuple):
+    """What `Estimate.ok` is decided from, besides the flaws of the estimate itself.
+
+    Attributes:
+        run_failed: whether a check of the run failed that no choice of f can excuse.
+        coordinates_failed: whether some coordinate mixed badly.
+        undecided: whether the terms that were averaged are too few to show their own mixing.
+        hidden: whether other terms matter, which were not seen, as under `jax.grad`.
+        draws: how many there are in all.
+    """
+
+    run_failed: Any
+    coordinates_failed: Any
+    undecided: Any
+    hidden: Any
+    draws: Any
 
 
 class Estimate(Frozen):
@@ -37,12 +63,12 @@ class Estimate(Frozen):
     jackknife: Jackknife
     flaws: dict[str, Any]
     run: Result
-    verdict: Any
+    evidence: Evidence
     records: Packed
 
     @classmethod
-    def of(cls, jackknife: Jackknife, result: Result, flaws: dict[str, Any]) -> Self:
-        """From a statistic of a run's draws. `flaws` is what `guard.guard` found.
+    def of(cls, jackknife: Jackknife, result: Result, flaws: dict[str, Any], hidden: Any) -> Self:
+        """From a statistic of a run's draws, and the flaws that were found in making it.
 
         :meta private:
         """
@@ -52,17 +78,32 @@ class Estimate(Frozen):
         run = result.replace(draws=None, info=None, logdensity=None, kernel=kernel, draw_count=0)
         records = pack((result.checks, result.tally, np.int32(result.draw_count)))
         run = run.replace(checks=None, tally=None)
-        blank = cls(None, None, jackknife, flaws, run, np.bool_(True) & result.ok, records)
-        return blank.with_statistic(jackknife)
+        problems = [c for c in result.checks if c.severity in (health.INVALID, health.DOUBTFUL)]
+        xp = namespace(problems)
+        failed = xp.stack([check.failed for check in problems])
+        excusable = np.array([check.topic in verdict.COORDINATE_TOPICS for check in problems])
+        draws = np.float32(result.draw_count * len(result.state.count))
+        evidence = Evidence(
+            (failed & ~excusable).any(), (failed & excusable).any(), np.False_, hidden, draws
+        )
+        flaws = dict.fromkeys(_SENTENCES, np.False_) | flaws
+        return cls(None, None, jackknife, flaws, run, evidence, records).with_statistic(jackknife)
 
     def with_statistic(self, jackknife: Jackknife) -> Self:
         """Another statistic of the same draws.
 
         :meta private:
         """
-        value, stderr, broken = _summarise(jackknife)
-        flaws = {**self.flaws, "not finite": broken}
-        return self.replace(value=value, stderr=stderr, jackknife=jackknife, flaws=flaws)
+        earlier = verdict.Mixing(self.flaws["few"], self.flaws["unmixed"], self.evidence.undecided)
+        chains = self.run.state.count.shape[-1]
+        value, stderr, broken, mixing = _summarise(jackknife, earlier, self.evidence.draws, chains)
+        return self.replace(
+            value=value,
+            stderr=stderr,
+            jackknife=jackknife,
+            flaws=self.flaws | {"not finite": broken, "few": mixing.few, "unmixed": mixing.unmixed},
+            evidence=self.evidence._replace(undecided=mixing.undecided),
+        )
 
     def map(self, function: Callable[[PyTree], PyTree]) -> Self:
         """The estimate of `function(true value)`, with its own error, and less bias than
@@ -91,7 +132,10 @@ class Estimate(Frozen):
     @property
     def ok(self) -> Any:
         """Whether no check found a problem. An array under `jit` and `vmap`."""
-        ok = self.verdict & ~functools.reduce(operator.or_, self.flaws.values())
+        parts = self.evidence, self.flaws
+        evidence, flaws = parts if is_traced(parts) else jax.device_get(parts)
+        doubted = evidence.coordinates_failed & (evidence.undecided | evidence.hidden)
+        ok = ~functools.reduce(operator.or_, flaws.values(), evidence.run_failed | doubted)
         return ok if is_traced(ok) or ok.ndim else bool(ok)
 
     @property
@@ -103,13 +147,27 @@ class Estimate(Frozen):
                 return [extended(each, take(flaws, n)) for n, each in enumerate(problems)]
             return problems + [_SENTENCES[name] for name, found in flaws.items() if found]
 
-        return extended(self.result.problems, self.flaws)
+        result, counted = self.result, self.evidence.undecided | self.evidence.hidden
+        checks = tuple(
+            check.replace(failed=check.failed & counted)
+            if check.topic in verdict.COORDINATE_TOPICS
+            else check
+            for check in result.checks
+        )
+        return extended(result.replace(checks=checks).problems, self.flaws)
 
     def __repr__(self) -> str:
         if is_traced(self):
             return f"Estimate({self.value})"
         value, stderr = jax.device_get((self.value, self.stderr))
         return f"Estimate(value={value}, stderr={stderr}, ok={self.ok})"
+
+
+def reported(estimate: Estimate) -> Estimate:
+    """`estimate`, after warning the caller's caller of any doubt that is known."""
+    if not is_traced(ok := estimate.ok) and not np.all(ok):
+        warnings.warn(" ".join(frozen(estimate).problems), EstimateWarning, stacklevel=3)
+    return estimate
 
 
 def as_inexact(tree: PyTree, what: str) -> PyTree:
@@ -120,9 +178,13 @@ def as_inexact(tree: PyTree, what: str) -> PyTree:
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.promote_types(x.dtype, np.float32)), arrays)
 
 
-@jax.jit
-def _summarise(jackknife: Jackknife) -> tuple[PyTree, PyTree, jax.Array]:
-    value = jackknife.value()
+@functools.partial(jax.jit, static_argnames="chains")
+def _summarise(
+    jackknife: Jackknife, earlier: verdict.Mixing, draws: jax.Array, chains: int
+) -> tuple[PyTree, PyTree, jax.Array, verdict.Mixing]:
+    value, fixed = jackknife.value(), jax.lax.stop_gradient(jackknife)
     # The derivative of an error bar is not the error bar of the derivative.
-    stderr = seal(jax.lax.stop_gradient(jackknife).stderr(), jackknife)
-    return value, stderr, ~jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(value)]).all()
+    stderr = seal(fixed.stderr(), jackknife)
+    broken = ~jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(value)]).all()
+    mixing = jax.tree.map(operator.or_, earlier, verdict.mixing(fixed, chains, draws))
+    return value, stderr, broken, mixing

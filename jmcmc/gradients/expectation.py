@@ -1,26 +1,25 @@
 """`jm.expectation` and `jm.relative_log_normalizer`."""
 
-import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.callbacks import require_callable
-from jmcmc.core.errors import SamplingWarning
 from jmcmc.core.pytree import PyTree, as_arrays, is_traced
 from jmcmc.core.sampler import Sampler
+from jmcmc.core.scans import stable_scan
 from jmcmc.core.seal import frozen, seal
 from jmcmc.core.staging import Staged, stage
-from jmcmc.core.target import Target
-from jmcmc.gradients import carry, reweight
-from jmcmc.gradients.estimate import Estimate, as_inexact
+from jmcmc.gradients import carry, reweight, verdict
+from jmcmc.gradients.estimate import Estimate, as_inexact, reported
 from jmcmc.gradients.guard import guard
 from jmcmc.gradients.jackknife import Jackknife
-from jmcmc.gradients.jumps import Model
-from jmcmc.gradients.transport import check_size
+from jmcmc.gradients.lines import Model
+from jmcmc.gradients.reach import Reach
+from jmcmc.gradients.transport import Transported, transported
 from jmcmc.run import health
 from jmcmc.run.execute import run
 from jmcmc.run.result import Result
@@ -28,6 +27,16 @@ from jmcmc.run.setup import Setup, prepare
 from jmcmc.samplers import settings
 
 
+class Call(NamedTuple):
+    """A call whose arguments are checked. `setup` has the derivatives, and `sample()` has none."""
+
+    setup: Setup
+    reach: Reach
+    transport: Transported
+    sample: Callable[[], Result]
+
+
+@stable_scan()
 def expectation(
     key: Any,
     f: Callable[[PyTree], PyTree],
@@ -42,7 +51,7 @@ def expectation(
 
     Parameters may reach `f`, `logdensity` and `support` by closure or as pytrees. The draws are
     frozen and reweighted, so nothing is differentiated through the sampler, and any sampler will
-    do. A step in `f` or in the density must not move with the parameters.
+    do. A derivative that this would get wrong, as across a step that moves, is refused.
 
     Args:
         key: a JAX key.
@@ -56,6 +65,7 @@ def expectation(
 
     Raises:
         SamplingError: the draws are known to be invalid. Under `jit`, the value is NaN.
+        ValueError: a derivative is refused. Under `jit` or `vmap`, it is NaN.
 
     Warns:
         SamplingWarning: the estimate is in doubt, and its `ok` is false.
@@ -68,11 +78,12 @@ def expectation(
     -3
     """
     require_callable(f, "f")
-    setup, finish = begin(key, logdensity, init, sampler, transport, **options)
-    staged = stage(lambda x: _averageable(f(x), transport), setup.example)
-    return reported(estimate_from(setup.start.kernel.target, staged, finish(), transport))
+    call = begin(key, logdensity, init, sampler, transport, **options)
+    staged = stage(lambda x: _averageable(f(x), transport), call.setup.example)
+    return reported(estimate_from(call, staged, call.sample()))
 
 
+@stable_scan()
 def relative_log_normalizer(
     key: Any,
     logdensity: Any,
@@ -93,26 +104,27 @@ def relative_log_normalizer(
     >>> round(float(jax.grad(log_z)(0.5)))
     2
     """
-    setup, finish = begin(key, logdensity, init, sampler, transport, **options)
-    return reported(estimate_from(setup.start.kernel.target, None, finish(), transport))
+    call = begin(key, logdensity, init, sampler, transport, **options)
+    return reported(estimate_from(call, None, call.sample()))
 
 
-def estimate_from(
-    target: Target, f: Staged | None, result: Result, transport: bool = False
-) -> Estimate:
-    """The mean of `f`, or with none the relative log Z, from a run's stored draws of `target`.
-
-    `target` has the parameters' derivatives. `result` must have none: see `frozen`.
-    """
+def estimate_from(call: Call, f: Staged | None, result: Result) -> Estimate:
+    """The mean of `f`, or with none the relative log Z, from the result of `call.sample()`."""
+    target, draws, unseen = call.setup.start.kernel.target, result.draws, np.False_
     if f is None:
-        jackknife = reweight.log_ratio(target, result.draws, transport)
+        jackknife = reweight.log_ratio(target, draws, call.transport)
     else:
-        jackknife = reweight.average(target, f, result.draws, transport)
-    jackknife, flaws = guard(jackknife, Model(target, f), result.draws, transport)
+        jackknife = reweight.average(target, f, draws, call.transport)
+        unseen = verdict.unseen_event(target, f, call.setup.example, frozen(jackknife))
+    jackknife, flaws, differentiated = guard(
+        jackknife, Model(target, f), call.reach, draws, bool(call.transport)
+    )
     if is_traced(invalid := result.failed(health.INVALID)):
         jackknife = _blanked(jackknife, invalid)
     state, statistics = seal((result.state, result.statistics), target)
-    return Estimate.of(jackknife, result.replace(state=state, statistics=statistics), flaws)
+    result = result.replace(state=state, statistics=statistics)
+    hidden = np.True_ if f is None else differentiated
+    return Estimate.of(jackknife, result, flaws | {"unseen": unseen}, hidden)
 
 
 def begin(
@@ -133,8 +145,8 @@ def begin(
     checkpoint: Any = None,
     mesh: Any = None,
     progress: bool | None = None,
-) -> tuple[Setup, Callable[[], Result]]:
-    """Check the arguments. The function that comes back does the sampling."""
+) -> Call:
+    """Check the arguments."""
     if logdensity is None:
         raise ValueError("An estimate weighs its draws by the logdensity, but got None. Give one.")
     if keep is not None or not store:
@@ -142,7 +154,7 @@ def begin(
             "An estimate weighs whole positions, so it takes neither keep= nor store=False. Save "
             "memory with thin=, or use jm.sample for a mean that needs no derivative."
         )
-    earlier = getattr(init, "result", init)
+    earlier = init.result if isinstance(init, Estimate) else init
     if isinstance(earlier, Result) and sampler is None:
         carry.refuse_stale_moves(earlier)
     setup = prepare(
@@ -151,22 +163,22 @@ def begin(
     count = setup.chains * settings.whole(draws, "draws")
     if not 2 <= count < 2**31:
         raise ValueError(f"An estimate needs from 2 to 2**31 draws in all, but got {count}.")
-    if transport:
-        pairs = setup.start.kernel.target.leaves(setup.example)
-        sizes = [np.prod(s.free_shape(x.shape), dtype=int) for s, x in pairs if not s.is_discrete]
-        check_size(sum(sizes), count)
+    kernel = setup.start.kernel
+    moved = transported(kernel, setup.example, count) if transport else ()
+    # An earlier estimate has answered for its own start.
+    starts = None if isinstance(init, Estimate) else setup.start.positions
     start = frozen(setup.start)
     if isinstance(earlier, Result) and support is not None:
         start = carry.follow_supports(start, earlier)
     # In a training loop, sorting each step's draws for R-hat would cost more than making them.
     setup = setup._replace(ranked=bool(setup.warmup) or not isinstance(earlier, Result))
 
-    def finish() -> Result:
+    def sample() -> Result:
         result = run(setup._replace(start=start), draws, thin, None, True, progress)
         # A checkpoint may have left them on disk.
         return result.replace(draws=jax.tree.map(jnp.asarray, result.draws))
 
-    return setup, finish
+    return Call(setup, Reach.of(kernel, setup.example, starts), moved, sample)
 
 
 def _averageable(value: PyTree, transport: bool) -> PyTree:
@@ -183,10 +195,3 @@ def _blanked(jackknife: Jackknife, invalid: jax.Array) -> Jackknife:
     """A product, so that derivatives are NaN too."""
     factor = jnp.where(invalid, np.nan, 1)
     return jackknife._replace(whole=jax.tree.map(lambda x: x * factor, jackknife.whole))
-
-
-def reported(estimate: Estimate) -> Estimate:
-    """`estimate`, after warning the caller's caller of any doubt that is known."""
-    if not is_traced(estimate.ok) and not estimate.ok:
-        warnings.warn(" ".join(frozen(estimate).problems), SamplingWarning, stacklevel=3)
-    return estimate

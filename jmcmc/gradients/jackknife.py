@@ -9,7 +9,7 @@ import numpy as np
 
 from jmcmc.core.pytree import PyTree
 
-_ENOUGH_GROUPS = 32
+ENOUGH_GROUPS = 32
 _MOST_GROUPS = 64
 # A run that passes its checks has 100 effective draws a chain, so such parts are near independent.
 _MOST_PARTS = 8
@@ -22,11 +22,14 @@ class Jackknife(NamedTuple):
         whole: the statistic of all the draws.
         shifts: `whole`, less the statistic without each group. Groups are the leading axis.
         shares: each group's share of the draws.
+        scrambled: `shifts`, had each draw's term a random sign. It shows how large they would be
+            if the draws were independent.
     """
 
     whole: PyTree
     shifts: PyTree
     shares: Any
+    scrambled: PyTree = None
 
     def value(self) -> PyTree:
         """The statistic, less its bias."""
@@ -44,8 +47,13 @@ class Jackknife(NamedTuple):
     def map(self, function: Callable[[PyTree], PyTree]) -> "Jackknife":
         """The same for a smooth function of the statistic."""
         whole = function(self.whole)
-        without = jax.vmap(function)(jax.tree.map(jnp.subtract, self.whole, self.shifts))
-        return Jackknife(whole, jax.tree.map(jnp.subtract, whole, without), self.shares)
+
+        def mapped(shifts: PyTree) -> PyTree:
+            without = jax.vmap(function)(jax.tree.map(jnp.subtract, self.whole, shifts))
+            return jax.tree.map(jnp.subtract, whole, without)
+
+        scrambled = None if self.scrambled is None else mapped(self.scrambled)
+        return Jackknife(whole, mapped(self.shifts), self.shares, scrambled)
 
     def _correction(self, shifts: jax.Array) -> jax.Array:
         return ((1 - along_groups(self.shares, shifts)) * shifts).sum(0)
@@ -61,8 +69,8 @@ def group_edges(chains: int, draws: int) -> np.ndarray:
 
     Groups are whole chains. A few chains would give a noisy error bar, so those are cut in parts.
     """
-    if chains >= _ENOUGH_GROUPS:
+    if chains >= ENOUGH_GROUPS:
         groups = min(chains, _MOST_GROUPS)
         return np.arange(groups + 1) * chains // groups * draws
-    parts = min(-(-_ENOUGH_GROUPS // chains), _MOST_PARTS, draws)
+    parts = min(-(-ENOUGH_GROUPS // chains), _MOST_PARTS, draws)
     return np.arange(chains * parts + 1) * draws // parts

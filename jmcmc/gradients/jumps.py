@@ -1,9 +1,12 @@
-"""Find jumps that move with the parameters: walls and ledges in the density, and steps in f.
+"""Find discontinuities of f or the log-density that move with the parameters.
 
-Mass crosses such a jump, and no frozen draw can tell. To find one, aim lines a little past the
-draws and bisect them. Then nudge each array of parameters, and see whether the jump is still there.
+Mass crosses such a jump, and no frozen draw can tell. Each end of a segment is evaluated on its
+own branches and on those of the other end. The two *gaps* are 0 if no suspect switches between
+the ends, and both are the height of a jump if there is one. At a kink they shrink with the
+segment. So screen many segments, and bisect the likeliest to the resolution of floats.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,233 +15,282 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jmcmc.core.dependent import Dependent
-from jmcmc.core.pytree import PyTree, select, take
-from jmcmc.core.staging import Staged
-from jmcmc.core.support import Support
-from jmcmc.core.target import Target
-from jmcmc.gradients.batches import batch_size
-from jmcmc.gradients.branches import PARAMETERS, POSITION, can_move_step
-from jmcmc.gradients.coordinates import bounds_at, continuous_coordinates, displace
+from jmcmc.core.pytree import PyTree, take
+from jmcmc.gradients.batches import map_in_batches
+from jmcmc.gradients.branches import PARAMETERS, Marked, Source, mark
+from jmcmc.gradients.continuation import evaluate, guided
+from jmcmc.gradients.forward import with_forward_mode
+from jmcmc.gradients.lines import NUDGE, Lines, Model, irregular, under_nudges
 
-_LINES = 64
-_HALVINGS = 16
-_NUDGE = 0.01
-# A jump in the log-density matters if its upper side is within this of the lowest among some draws.
-_NEGLIGIBLE = 8
-# As a share of the change in f along the line, and among the draws.
-_LEAST_STEP = 0.02
-# In nats. Lower ledges come of rounding, or of a solver that adapts its steps.
-_LEAST_LEDGE = 0.1
+_BISECTED = 64
+_HALVINGS = 24
+# Half the segments are whole lines. The rest are halved up to so many times, to isolate a jump.
+_SHORTEST = 10
+# Rounding is measured at so many points on each side of a jump, this share of a line apart.
+_PROBES, _PROBE_SPACING = 8, 2.0**-12
+# Gaps that differ by less than this share count as equal.
+_EQUAL = 0.1
+# A solver's jumps are its error if each is under the first share of the function's sd among the
+# draws, and if they sum to under the second share of what a parameter does to it.
+_SOLVER_JUMP, _SOLVER_SUM = 0.1, 0.01
 
-
-class Model(NamedTuple):
-    """All that the parameters reach."""
-
-    target: Target
-    f: Staged | None
+Function = Callable[[Model, PyTree], jax.Array]
 
 
-# (model, position, log Jacobian) -> reading; and (fractions, model) -> readings along the lines.
-Gauge = Callable[[Any, PyTree, jax.Array], jax.Array]
-Reader = Callable[[jax.Array, Model], jax.Array]
+def density_jumps(
+    model: Model, lines: Lines, varied: Sequence[int], transport: bool, order: int = 0
+) -> jax.Array:
+    """For each of the `varied` leaves, whether it moves a jump in this derivative of the density."""
+    search = _Search.of(lambda m, x: m.target(x)[None], model, lines, varied, transport, order)
+    if search is None:
+        return jnp.zeros(len(varied), bool)
+    negligible, vanished = lines.levels(lines.spaced(_BISECTED).heights(model.target, 0))
+    return search._replace(negligible=negligible, vanished=None if order else vanished).run(lines)
 
 
-class Lines(NamedTuple):
-    """Segments in unconstrained coordinates, each from a draw to a point about as far out."""
+def f_jumps(
+    model: Model, lines: Lines, varied: Sequence[int], transport: bool, order: int = 0
+) -> jax.Array:
+    """For each of the `varied` leaves, whether it moves a jump in this derivative of f."""
 
-    positions: PyTree
-    starts: jax.Array
+    def flat(model: Any, position: PyTree) -> jax.Array:
+        return ravel_pytree(model.f(position))[0]
+
+    search = model.f and _Search.of(flat, model, lines, varied, transport, order)
+    return search.run(lines) if search else jnp.zeros(len(varied), bool)
+
+
+class _Bracket(NamedTuple):
+    """Two fractions of a line, the function there, and its gaps. The ends are the last axis."""
+
     ends: jax.Array
+    values: jax.Array
+    gaps: jax.Array
+    # False where a branch is undefined at the other end, so a gap is the function's whole change.
+    exact: jax.Array
 
-    @classmethod
-    def among(cls, target: Target, draws: PyTree) -> "Lines":
-        count = len(jax.tree.leaves(draws)[0])
-        lines = min(_LINES, count)
-        positions = take(draws, np.arange(lines) * count // lines)
-        starts = jax.vmap(lambda x: continuous_coordinates(target, x))(positions)
-        # Differences of draws spread past a wall as a Gaussian would, yet stay fairly typical.
-        reach = (1 + 2 / max(starts.shape[1], 1) ** 0.5) / 2**0.5
-        spread = jnp.roll(starts, lines // 3, 0) - jnp.roll(starts, -1, 0)
-        return cls(positions, starts, starts.mean(0) + reach * spread)
+    @property
+    def height(self) -> jax.Array:
+        """What both gaps agree on."""
+        agree = jnp.sign(self.gaps).prod(-1) > 0
+        return jnp.where(agree, abs(self.gaps).min(-1), 0)
 
-    def marks(self, *fractions: float) -> jax.Array:
-        """These fractions of the way along every line, as (fraction, line)."""
-        return jnp.outer(jnp.array(fractions, self.starts.dtype), jnp.ones_like(self.starts[:, 0]))
+    @property
+    def jump(self) -> jax.Array:
+        """The change that is due to suspects, once the ends are too close for any other."""
+        change = abs(self.values[..., 1] - self.values[..., 0])
+        return jnp.minimum(change, abs(self.gaps).max(-1))
 
-    def read(self, gauge: Gauge, model: Model, cost: int, fractions: jax.Array) -> jax.Array:
-        """The gauge at each row of fractions of the way along."""
-        batch = min(len(self.starts), 1 << batch_size(cost).bit_length() - 1)
+    @property
+    def rounding(self) -> jax.Array:
+        floats = jnp.finfo(self.values.dtype)
+        return 4 * floats.eps * abs(self.values).max(-1) + floats.tiny
 
-        def along(fractions: jax.Array) -> jax.Array:
-            points = self.starts + fractions[:, None] * (self.ends - self.starts)
-            return jax.lax.map(
-                lambda line: gauge(model, *displace(model.target, *line)),
-                (self.positions, points),
-                batch_size=batch,
-            )
-
-        return along(fractions[0])[None] if len(fractions) == 1 else jax.lax.map(along, fractions)
-
-
-def moving_walls(model: Model, lines: Lines, varied: Sequence[int], transport: bool) -> jax.Array:
-    """For each of the `varied` leaves, whether it moves a place where the density vanishes."""
-
-    def heights(fractions: jax.Array, model: Model = model) -> jax.Array:
-        return lines.read(_height, model, model.target.cost, fractions)
-
-    at_start, at_end = heights(lines.marks(0, 1))
-    floor = at_start.min() - _NEGLIGIBLE
-    abyss = floor - 100 - 10 * lines.starts.shape[1]
-    fallen = ~(at_end > abyss)
-
-    def halve(_: Any, bracket: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        inner, outer, inside = bracket
-        half = (inner + outer) / 2
-        (middle,) = heights(half[None])
-        return jax.vmap(select)(middle > abyss, (half, outer, middle), (inner, half, inside))
-
-    whole = *lines.marks(0, 1), at_start
-    _, outer, inside = jax.lax.fori_loop(0, fallen.any() * _HALVINGS, halve, whole)
-    walls = fallen & (inside > floor) & (inside < np.inf)
-
-    def revives(nudged: Model) -> jax.Array:
-        (outside,) = heights(outer[None], nudged)
-        return walls & (outside > abyss) & (outside < np.inf)
-
-    if transport:
-        return jnp.full(len(varied), walls.any())
-    return _under_nudges(revives, model, varied, walls).any((1, 2))
+    @property
+    def evenness(self) -> jax.Array:
+        """The height over the difference of the gaps, which is large for jumps alone."""
+        slack = abs(self.gaps[..., 1] - self.gaps[..., 0]) + self.rounding
+        ratio = (self.height + 1e-3 * abs(self.gaps).sum(-1)) / slack
+        return jnp.nan_to_num(jnp.where(self.exact, ratio, jnp.minimum(ratio, 1)))
 
 
-def moving_ledges(model: Model, lines: Lines, varied: Sequence[int], transport: bool) -> jax.Array:
-    """For each of the `varied` leaves, whether it moves a finite jump in the log-density."""
-    if not _suspect(lambda m, x: m.target(x), model, lines, varied, transport):
-        return jnp.zeros(len(varied), bool)
+class _Search(NamedTuple):
+    """The search of one function, from `(model, position)` to a vector.
 
-    def heights(fractions: jax.Array, model: Model) -> jax.Array:
-        found = lines.read(_height, model, model.target.cost, fractions)[..., None]
-        return jnp.where(jnp.isfinite(found), found, np.nan)
-
-    first = heights(lines.marks(0, 0.5, 1), model)
-    eps = jnp.finfo(first.dtype).eps
-    # Far from zero, floats are coarse beside the spread of the draws, and any slope is a stair.
-    grain = jnp.nanmax(eps * abs(lines.starts).max(0) / lines.starts.std(0))
-    least = _LEAST_LEDGE + 10 * grain + 20 * eps * abs(first[0])
-    bracket, sides = _close_in(heights, model, lines, first, least)
-    counted = sides.max((0, 2)) > jnp.nanmin(first[0]) - _NEGLIGIBLE
-    sides = jnp.where(counted[:, None], sides, 0)
-    return _moved(heights, model, varied, transport, bracket, sides, least)
-
-
-def moving_steps(model: Model, lines: Lines, varied: Sequence[int], transport: bool) -> jax.Array:
-    """For each of the `varied` leaves, whether it moves a place where f jumps."""
-    if model.f is None or not _suspect(lambda m, x: m.f(x), model, lines, varied, transport):
-        return jnp.zeros(len(varied), bool)
-    cost = model.f.program.cost
-
-    def values(fractions: jax.Array, model: Model) -> jax.Array:
-        return lines.read(lambda m, x, _: ravel_pytree(m.f(x))[0], model, cost, fractions)
-
-    first = values(lines.marks(0, 0.5, 1), model)
-    floats = jnp.finfo(first.dtype)
-    rounding = 1e4 * floats.eps * abs(first).max(0) + floats.tiny / _LEAST_STEP
-    least = _LEAST_STEP * (abs(first[2] - first[0]) + first[0].std(0) + rounding)
-    bracket, sides = _close_in(values, model, lines, first, least)
-    return _moved(values, model, varied, transport, bracket, sides, least)
-
-
-def _height(model: Model, position: PyTree, log_jacobian: jax.Array) -> jax.Array:
-    # What rounding does at a declared bound is no jump. An infinite height marks it.
-    pairs = model.target.leaves(position)
-    edge = jnp.stack([bounds_at(s, position).at_edge(leaf) for s, leaf in pairs]).any()
-    return jnp.where(edge, np.inf, model.target(position) + log_jacobian)
-
-
-def _suspect(
-    function: Callable[..., Any], model: Model, lines: Lines, varied: Sequence[int], transport: bool
-) -> bool:
-    """Whether `function(model, position)` could have a step that moves past the draws."""
-    leaves, structure = jax.tree.flatten(model)
-    sources = structure.unflatten(PARAMETERS * (n in varied) for n in range(len(leaves)))
-    position = take(lines.positions, 0)
-
-    def of_leaf(support: Support) -> int:
-        bounds = sources.target.support if isinstance(support, Dependent) else support
-        follows = transport or any(jax.tree.leaves(bounds))
-        return 0 if support.is_discrete else POSITION | PARAMETERS * follows
-
-    of_position = [of_leaf(support) for support, _ in sources.target.leaves(position)]
-    return can_move_step(function, (model, position), jax.tree.leaves(sources) + of_position)
-
-
-def _size(changes: jax.Array, least: jax.Array) -> jax.Array:
-    """The largest of each line's changes, as a multiple of the least that counts."""
-    return jnp.nanmax(abs(changes) / least, -1)
-
-
-def _close_in(
-    read: Reader, model: Model, lines: Lines, first: jax.Array, least: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """A short bracket on each line, round a jump if it has one, and the readings at its ends.
-
-    `first` holds the readings at the start, the middle and the end. Of five even readings, the
-    third differences cancel a parabola, and the larger one lies over the half with the jump.
+    Attributes:
+        carried: whether draws move in a way that nudging the model does not show.
+        negligible: a log-density under which no jump matters.
+        vanished: if the function is the log-density, the level that stands for minus infinity.
     """
 
-    def halve(number: jax.Array, loop: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        near, three = loop
-        width = jnp.exp2(-number.astype(near.dtype))
-        between = read(near + width * lines.marks(0.25, 0.75), model)
-        five = jnp.stack([three[0], between[0], three[1], between[1], three[2]])
-        nearer, further = _size(jnp.diff(five, 3, axis=0), least)
-        onward = further > nearer
-        return near + onward * width / 2, jnp.where(onward[:, None], five[2:], five[:3])
+    marked: Marked
+    model: Model
+    varied: Sequence[int]
+    carried: bool
+    negligible: jax.Array | None = None
+    vanished: jax.Array | None = None
 
-    near, three = jax.lax.fori_loop(0, _HALVINGS, halve, (lines.marks(0)[0], first))
-    return near + lines.marks(0, 0.5**_HALVINGS), three[::2]
+    @staticmethod
+    def of(
+        function: Function,
+        model: Model,
+        lines: Lines,
+        varied: Sequence[int],
+        transport: bool,
+        order: int,
+    ) -> "_Search | None":
+        """`None` if the program has no suspect."""
+        position = take(lines.positions, 0)
+        sources = model.sources(position, varied, transport)
+        for _ in range(order):
+            function = functools.partial(_directional_derivative, function, sources)
+        marked = mark(jax.make_jaxpr(function)(model, position), sources)
+        if Source.SUSPECT not in marked.sources:
+            return None
+        values_move = PARAMETERS in sources[len(jax.tree.leaves(model)) :]
+        return _Search(marked, model, varied, transport or values_move)
+
+    def run(self, everywhere: Lines) -> jax.Array:
+        lines, entries, first, spread = self._screen(everywhere)
+        # The least share of a line that floats resolve.
+        starts = everywhere.starts
+        grain = jnp.nanmax(jnp.finfo(starts.dtype).eps * abs(starts).max(0) / starts.std(0))
+        last, summed = self._bisect(lines, entries, first)
+        noise = self._map(self._noise, 2 * _PROBES, lines, entries, last.ends, grain)
+        isolated, summed = last.jump > noise + last.rounding, summed > 4 * noise
+        if self.negligible is not None:
+            sides = last.values
+            if self.vanished is None:
+                sides = lines.heights(self.model.target, last.ends[:, 0])[:, None]
+            matters = sides.max(1) > self.negligible
+            isolated, summed = isolated & matters, summed & matters
+
+        moved = jnp.full(len(self.varied), (isolated | summed).any())
+        if not self.carried:
+            widened = last._replace(ends=last.ends + 8 * grain * jnp.array([-1, 1], grain.dtype))
+            moved = self._moved(lines, entries, widened, isolated) | (summed & ~isolated).any()
+        if Source.SOLVER in self.marked.sources:
+            small = (~isolated | (last.jump < _SOLVER_JUMP * spread[entries])).all()
+            moved &= ~(small & self._is_solver_error(everywhere, moved.any() & small))
+        return moved
+
+    def _map(self, function: Callable[..., Any], calls: int, lines: Lines, *rest: Any) -> Any:
+        """`function` on each line, with that line's part of any argument that is no scalar."""
+        cost = self.model.target.cost + (self.model.f.program.cost if self.model.f else 0)
+        rows = [x if jnp.ndim(x) else jnp.full(len(lines.starts), x) for x in rest]
+        return map_in_batches(function, calls * cost, lines, *rows)
+
+    def _read(self, line: Lines, fraction: jax.Array, model: Model) -> jax.Array:
+        position, term = line.at(model.target, fraction.astype(line.starts.dtype))
+        (values,) = evaluate(self.marked, *jax.tree.leaves((model, position)))
+        if self.vanished is not None:
+            values = jnp.maximum(values + term, self.vanished)
+        return jnp.where(jnp.isfinite(values) & (term < np.inf), values, np.nan)
+
+    def _bracket(self, line: Lines, ends: jax.Array, entry: Any = None) -> _Bracket:
+        """For one entry of the function, or with a leading axis for all of them."""
+        read = guided(lambda fraction: self._read(line, fraction, self.model), (0, 1, 1, 0))
+        found = read(jnp.tile(ends, 2))
+        near, far, near_as_far, far_as_near = found if entry is None else found[:, entry]
+        gaps = jnp.stack([near_as_far - near, far - far_as_near], -1)
+        filled = jnp.where(jnp.isnan(gaps), jnp.nan_to_num(far - near)[..., None], gaps)
+        values = jnp.stack([near, far], -1)
+        ends = jnp.broadcast_to(ends, values.shape)
+        return _Bracket(ends, values, filled, ~jnp.isnan(gaps).any(-1))
+
+    def _screen(self, lines: Lines) -> tuple[Lines, jax.Array, _Bracket, jax.Array]:
+        """The likeliest lines, with the entry and the bracket on each; and all entries' sds."""
+
+        def likeliest(line: Lines, length: jax.Array) -> tuple[jax.Array, _Bracket, jax.Array]:
+            bracket = self._bracket(line, jnp.stack([0 * length, length]))
+            entry = bracket.evenness.argmax()
+            return entry, take(bracket, entry), bracket.values[:, 0]
+
+        numbers = np.arange(len(lines.starts))
+        lengths = 0.5 ** (numbers % 2 * (1 + numbers // 2 % _SHORTEST))
+        entries, brackets, values = self._map(
+            likeliest, 4, lines, lengths.astype(lines.starts.dtype)
+        )
+        chosen = jax.lax.top_k(brackets.evenness, _BISECTED)[1]
+        return *take((lines, entries, brackets), chosen), jnp.nanstd(values, 0)
+
+    def _bisect(
+        self, lines: Lines, entries: jax.Array, first: _Bracket
+    ) -> tuple[_Bracket, jax.Array]:
+        """The last brackets, and the largest sum of many jumps that was met on the way.
+
+        Steps too small to tell from rounding show in their sum. It is even, and is shared out
+        between the halves of a bracket, whereas that of kinks falls faster than the width.
+        """
+
+        def halve(line: Lines, entry: jax.Array, *whole: jax.Array) -> tuple[_Bracket, jax.Array]:
+            bracket = _Bracket(*whole)
+            marks = jnp.insert(bracket.ends, 1, bracket.ends.mean())
+            halves = jax.vmap(lambda ends: self._bracket(line, ends, entry))(
+                jnp.stack([marks[:2], marks[1:]])
+            )
+            parts, total = halves.gaps.sum(-1), bracket.gaps.sum()
+            adds_up = (abs(parts.sum() - total) < _EQUAL * abs(total)) & (parts / total > 0.2).all()
+            even = jnp.minimum(halves.evenness.min(), bracket.evenness) > 1 / _EQUAL
+            return take(halves, abs(parts).argmax()), (adds_up & even) * halves.height.min()
+
+        def step(_: Any, loop: tuple[_Bracket, jax.Array, jax.Array]) -> Any:
+            brackets, earlier, largest = loop
+            brackets, summed = self._map(halve, 8, lines, entries, *brackets)
+            # Twice running, since kinks of both signs can add up once by chance.
+            return brackets, summed, jnp.maximum(largest, jnp.minimum(earlier, summed))
+
+        nothing = jnp.zeros_like(first.height)
+        halvings = first.gaps.any() * _HALVINGS
+        last, _, largest = jax.lax.fori_loop(0, halvings, step, (first, nothing, nothing))
+        return last, largest
+
+    def _noise(self, line: Lines, entry: jax.Array, ends: jax.Array, grain: jax.Array) -> jax.Array:
+        """A bound on rounding, from fourth differences along the branch on each side."""
+        spacing = jnp.maximum(_PROBE_SPACING, 4 * grain)
+        fractions = ends[:, None] + spacing * np.outer([-1, 1], np.arange(_PROBES))
+        guides = (0,) * _PROBES + (_PROBES,) * _PROBES
+        read = guided(lambda fraction: self._read(line, fraction, self.model), guides)
+        values = read(fractions.ravel())[:, entry].reshape(2, _PROBES)
+        rough, slope = (jnp.nan_to_num(abs(jnp.diff(values, n))).max() for n in (4, 1))
+        return 2 * rough + 4 * slope * grain / spacing
+
+    def _moved(
+        self, lines: Lines, entries: jax.Array, brackets: _Bracket, isolated: jax.Array
+    ) -> jax.Array:
+        """For each leaf, whether it takes any of the `isolated` jumps out of its bracket."""
+
+        def heights(nudged: Model) -> jax.Array:
+            found = self._map(
+                self._replace(model=nudged)._bracket, 4, lines, brackets.ends, entries
+            )
+            return jnp.where(jnp.isnan(found.values).any(1), np.nan, abs(found.gaps).max(1))
+
+        # The large nudge is for a jump that moves slowly.
+        sizes, height = (0, NUDGE, -NUDGE, 1, -1), brackets.jump
+        found = under_nudges(heights, self.model, self.varied, sizes, isolated.any(), height)
+        crowded = abs(found[:, 0] - height) > height / 2
+        # A jump whose height is nudged to nothing in one direction has not moved.
+        gone = (found[:, 1:] < _EQUAL * height).reshape(len(found), 2, 2, -1).all(2).any(1)
+        return (isolated & (gone | crowded)).any(1)
+
+    def _is_solver_error(self, lines: Lines, wanted: jax.Array) -> jax.Array:
+        """For each leaf, whether the jumps that it takes past the draws add up to next to nothing."""
+
+        def adds_little(nudged: Model) -> jax.Array:
+            def changes(line: Lines) -> jax.Array:
+                def read(shifted: jax.Array) -> jax.Array:
+                    model = jax.tree.map(
+                        lambda new, old: old if new is old else jnp.where(shifted, new, old),
+                        *(nudged, self.model),
+                    )
+                    return self._read(line, shifted * NUDGE * self.carried, model)
+
+                before, after, smooth = guided(read, (0, 1, 0))(jnp.array([False, True, True]))
+                return jnp.nan_to_num(jnp.stack([after - smooth, abs(smooth - before)]))
+
+            jumped, changed = self._map(changes, 3, lines).sum(0)
+            return (abs(jumped) <= _SOLVER_SUM * changed).all() & changed.any()
+
+        found = under_nudges(
+            adds_little, self.model, self.varied, [NUDGE], wanted, jnp.bool_(False)
+        )
+        return found[:, 0]
 
 
-def _moved(
-    read: Reader,
-    model: Model,
-    varied: Sequence[int],
-    transport: bool,
-    bracket: jax.Array,
-    sides: jax.Array,
-    least: jax.Array,
+def _directional_derivative(
+    function: Function, sources: list[Source], model: Model, position: PyTree
 ) -> jax.Array:
-    """For each of the `varied` leaves, whether it takes a jump out of its `bracket`."""
-    gaps = _size(sides[1] - sides[0], least)
-    if transport:
-        return jnp.full(len(varied), (gaps > 1).any())
+    """Along an irregular direction in all that the parameters move. A kink is a jump in this."""
+    leaves, structure = jax.tree.flatten((with_forward_mode(model), position))
 
-    def vanishes(nudged: Model) -> jax.Array:
-        near, far = read(bracket, nudged)
-        return (gaps > 1) & (_size(far - near, least) < 0.1 * gaps)
+    def moved(distance: jax.Array) -> jax.Array:
+        shifted = [
+            leaf + (distance / (1 + n) ** 0.5).astype(leaf.dtype) * irregular(leaf)
+            if PARAMETERS in source
+            else leaf
+            for n, (leaf, source) in enumerate(zip(leaves, sources, strict=True))
+        ]
+        return function(*structure.unflatten(shifted))
 
-    # A jump whose height is nudged to nothing in one direction has not moved.
-    return _under_nudges(vanishes, model, varied, gaps > 1).all(1).any(1)
-
-
-def _under_nudges(
-    test: Callable[[Model], jax.Array], model: Model, varied: Sequence[int], suspects: jax.Array
-) -> jax.Array:
-    """`test` with each leaf nudged each way, as (leaf, way, line). Skipped with no suspects."""
-
-    def try_one(turn: jax.Array, found: jax.Array) -> jax.Array:
-        leaves, structure = jax.tree.flatten(model)
-        for place, number in enumerate(varied):
-            leaves[number] = _nudged(leaves[number], (turn // 2 == place) * (1 - 2 * (turn % 2)))
-        return found.at[turn].set(test(jax.tree.unflatten(structure, leaves)))
-
-    nothing = jnp.zeros((2 * len(varied), len(suspects)), bool)
-    found = jax.lax.fori_loop(0, suspects.any() * len(nothing), try_one, nothing)
-    return found.reshape(len(varied), 2, -1)
-
-
-def _nudged(x: jax.Array, sign: jax.Array) -> jax.Array:
-    """Each entry changed by a small, irregular amount, but not taken across zero."""
-    pattern = jnp.cos(jnp.arange(x.size, dtype=np.float32)).reshape(x.shape)
-    step = (sign * _NUDGE * (pattern + jnp.sign(pattern)) * jnp.maximum(abs(x), 1)).astype(x.dtype)
-    return jnp.where(jnp.sign(x) * (x + step) < 0, x / 2, x + step)
+    return jax.jvp(moved, (jnp.zeros(()),), (jnp.ones(()),))[1]

@@ -11,12 +11,13 @@ from jmcmc.core.errors import SamplingError
 from jmcmc.core.kernel import Kernel
 from jmcmc.core.pytree import PyTree, is_traced, select, take
 from jmcmc.core.sampler import Sampler, blank_info
+from jmcmc.core.scans import stable_scan
 from jmcmc.core.seal import frozen
 from jmcmc.core.state import State
 from jmcmc.core.target import Target
 from jmcmc.gradients import bridges
-from jmcmc.gradients.estimate import Estimate
-from jmcmc.gradients.expectation import begin, estimate_from, reported
+from jmcmc.gradients.estimate import Estimate, reported
+from jmcmc.gradients.expectation import begin, estimate_from
 from jmcmc.run import health
 from jmcmc.run.default import default_sampler
 from jmcmc.run.result import Result
@@ -37,6 +38,7 @@ _MISMATCH = (
 )
 
 
+@stable_scan()
 def log_normalizer(
     key: Any,
     logdensity: Any,
@@ -83,10 +85,10 @@ def log_normalizer(
             sampler = default_sampler(plain.start.kernel.target, plain.example)
     tempered = _tempered(sampler, Reference.of(reference))
     bridged = bridges.Bridged.of(tempered, plain.chains, draws, thin)
-    setup, finish = begin(key, logdensity, init, bridged, transport, **options)
-    result = _checked(finish(), frozen(setup.start.key), setup.example)
+    call = begin(key, logdensity, init, bridged, transport, **options)
+    result = _checked(call.sample(), frozen(call.setup.start.key), call.setup.example)
 
-    estimate = estimate_from(setup.start.kernel.target, None, result, transport)
+    estimate = estimate_from(call, None, result)
     whole, shifts = bridges.log_ratio(
         result.kernel.sampler.betas,  # type: ignore[attr-defined]
         result.state.memory.record,

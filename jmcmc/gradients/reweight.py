@@ -11,20 +11,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmcmc.core import random
 from jmcmc.core.pytree import PyTree, take
 from jmcmc.core.staging import Staged
 from jmcmc.core.target import Target
 from jmcmc.gradients.batches import sum_groups
 from jmcmc.gradients.change import change
 from jmcmc.gradients.coordinates import continuous_coordinates, follow
+from jmcmc.gradients.forward import with_forward_mode
 from jmcmc.gradients.jackknife import Jackknife, along_groups, group_edges
-from jmcmc.gradients.transport import fit_fields
+from jmcmc.gradients.transport import Transported, fit_fields
 
 
 class _Sums(NamedTuple):
     """Each group's total weight, and weighted total of f, both measured from one draw.
 
-    Without that origin, a large constant in the energy or in f would swamp float32.
+    Without that origin, a large constant in the energy or in f would swamp float32. The second
+    axis holds the plain sum, and the sum with random signs.
     """
 
     weights: jax.Array
@@ -35,29 +38,31 @@ class _Sums(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnames="transport")
-def average(target: Target, f: Staged, draws: PyTree, transport: bool) -> Jackknife:
+def average(target: Target, f: Staged, draws: PyTree, transport: Transported) -> Jackknife:
     """The mean of `f` over frozen draws of `target`, whose leading axes are (chain, draw)."""
     sums = _weigh(target, f, draws, transport)
-    weight = sums.weights.sum()
+    weight = sums.weights[:, 0].sum()
+    means = jax.tree.map(lambda x: x[:, 0].sum(0) / weight.astype(x.dtype), sums.totals)
 
-    def whole(origin: jax.Array, totals: jax.Array) -> jax.Array:
-        return origin + totals.sum(0) / weight.astype(totals.dtype)
+    def shifts(column: int) -> PyTree:
+        def of_leaf(totals: jax.Array, mean: jax.Array) -> jax.Array:
+            own = totals[:, column]
+            excess = own - along_groups(sums.weights[:, column], own) * mean
+            return excess / along_groups(weight - sums.weights[:, 0], own)
 
-    def shifts(totals: jax.Array) -> jax.Array:
-        weights = along_groups(sums.weights, totals)
-        return (totals - weights * totals.sum(0) / weights.sum()) / (weights.sum() - weights)
+        return jax.tree.map(of_leaf, sums.totals, means)
 
-    mean = jax.tree.map(whole, sums.origin, sums.totals)
-    return Jackknife(mean, jax.tree.map(shifts, sums.totals), sums.shares)
+    return Jackknife(jax.tree.map(jnp.add, sums.origin, means), shifts(0), sums.shares, shifts(1))
 
 
 @functools.partial(jax.jit, static_argnames="transport")
-def log_ratio(target: Target, draws: PyTree, transport: bool) -> Jackknife:
+def log_ratio(target: Target, draws: PyTree, transport: Transported) -> Jackknife:
     """log Z(θ) - log Z(θ₀) at θ = θ₀: zero, with the derivatives of log Z."""
     sums = _weigh(target, None, draws, transport)
-    weight = sums.weights.sum()
+    weight = sums.weights[:, 0].sum()
     whole = change(sums.log_origin + jnp.log(weight))
-    return Jackknife(whole, change(-jnp.log1p(-sums.weights / weight)), sums.shares)
+    plain, signed = sums.weights.T / weight
+    return Jackknife(whole, change(-jnp.log1p(-plain)), sums.shares, change(signed))
 
 
 def end_to_end(draws: PyTree) -> PyTree:
@@ -66,10 +71,11 @@ def end_to_end(draws: PyTree) -> PyTree:
 
 
 @jax.default_matmul_precision("highest")
-def _weigh(target: Target, f: Staged | None, draws: PyTree, transport: bool) -> _Sums:
+def _weigh(target: Target, f: Staged | None, draws: PyTree, transport: Transported) -> _Sums:
     edges = group_edges(*jax.tree.leaves(draws)[0].shape[:2])
     draws, half = end_to_end(draws), len(edges) // 2
-    fields = fit_fields(target, draws, int(edges[half])) if transport else None
+    target, f = with_forward_mode((target, f))
+    fields = fit_fields(target, draws, int(edges[half]), transport) if transport else None
 
     def evaluate(position: PyTree, group: Any) -> tuple[jax.Array, PyTree]:
         coordinates, log_determinant = continuous_coordinates(target, position), 0
@@ -83,14 +89,19 @@ def _weigh(target: Target, f: Staged | None, draws: PyTree, transport: bool) -> 
     origin = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), origin)
 
     def total(batch: PyTree, counted: jax.Array, group: jax.Array) -> tuple[jax.Array, PyTree]:
-        logdensities, values = jax.vmap(evaluate, (0, None))(batch, group)
+        positions, signs = batch
+        logdensities, values = jax.vmap(evaluate, (0, None))(positions, group)
         weights = counted * jnp.exp(change(logdensities - log_origin))
-        return weights.sum(), jax.tree.map(
-            lambda x, x0: (along_groups(weights, x) * (x - x0)).sum(0), values, origin
-        )
+        both = weights, weights * signs
+
+        def weighted(x: jax.Array, x0: jax.Array) -> jax.Array:
+            return jnp.stack([(along_groups(w, x) * (x - x0)).sum(0) for w in both])
+
+        return jnp.stack(both).sum(1), jax.tree.map(weighted, values, origin)
 
     sizes = sum(leaf.size for leaf in jax.tree.leaves((take(draws, 0), origin)))
     cost = target.cost + sizes + (0 if f is None else f.program.cost)
     shares = (np.diff(edges) / edges[-1]).astype(log_origin.dtype)
-    weights, totals = sum_groups(total, draws, edges, cost)
+    signs = 2 * random.below(jax.random.key(0), 2, (int(edges[-1]),)).astype(np.int8) - 1
+    weights, totals = sum_groups(total, (draws, signs), edges, cost)
     return _Sums(weights, totals, log_origin, origin, shares)

@@ -11,31 +11,53 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmcmc.core.kernel import Kernel
 from jmcmc.core.pytree import PyTree, take
 from jmcmc.core.target import Target
 from jmcmc.gradients.batches import sum_groups
 from jmcmc.gradients.change import change
 from jmcmc.gradients.coordinates import continuous_coordinates, follow
+from jmcmc.gradients.reach import roaming
 
 MOST_COORDINATES = 500
 _MOST_COUPLED = 30
 _DRAWS_PER_COEFFICIENT = 20
 _RIDGE = 1e-5
+# Which of the continuous coordinates move. It is empty with no transport.
+Transported = tuple[int, ...]
 
 
 class Field(NamedTuple):
-    """The map z + shift + slope (z - centre). It is the identity, but has derivatives."""
+    """The map z + shift + slope (z - centre), on some coordinates.
 
+    It is the identity, but has derivatives.
+    """
+
+    moved: jax.Array
     centre: jax.Array
     shift: jax.Array
     slope: jax.Array
     log_determinant: jax.Array
 
     def __call__(self, coordinates: jax.Array) -> jax.Array:
-        return coordinates + change(self.shift + self.slope @ (coordinates - self.centre))
+        step = self.shift + self.slope @ (coordinates[self.moved] - self.centre)
+        return coordinates.at[self.moved].add(change(step))
 
 
-def check_size(dimension: int, count: int) -> None:
+def transported(kernel: Kernel, example: PyTree, count: int) -> Transported:
+    """The coordinates that may move, among `count` draws.
+
+    Moves of the user's own may keep a leaf on a circle or a sphere, which a field would leave.
+    """
+    pairs = zip(kernel.target.leaves(example), roaming(kernel, example), strict=True)
+    parts = [np.full(s.free_shape(x.shape), roams) for (s, x), roams in pairs if not s.is_discrete]
+    free = [bool(flag) for part in parts for flag in part.flat]
+    if any(free) or not free:
+        _check_size(sum(free), count)
+    return tuple(np.flatnonzero(free).tolist())
+
+
+def _check_size(dimension: int, count: int) -> None:
     if not 0 < dimension <= MOST_COORDINATES:
         raise ValueError(
             f"transport=True moves from 1 to {MOST_COORDINATES} continuous coordinates, but the "
@@ -48,11 +70,11 @@ def check_size(dimension: int, count: int) -> None:
         )
 
 
-def fit_fields(target: Target, draws: PyTree, middle: int) -> Field:
+def fit_fields(target: Target, draws: PyTree, middle: int, transport: Transported) -> Field:
     """A field for the draws before `middle` and one for the rest, each fitted on the other part."""
     coordinates = jax.vmap(lambda x: continuous_coordinates(target, x))(draws)
-    count, dimension = coordinates.shape
-    frames = map(_whiten, jnp.split(coordinates, [middle]))
+    count, dimension, moved = len(coordinates), len(transport), np.array(transport)
+    frames = map(_whiten, jnp.split(coordinates[:, moved], [middle]))
     centres, roots, inverses = map(jnp.stack, zip(*frames, strict=True))
     # The slope is symmetric in white coordinates. That spans every change to a Gaussian.
     affordable = count >= _DRAWS_PER_COEFFICIENT * dimension * (dimension + 3) // 2
@@ -62,8 +84,8 @@ def fit_fields(target: Target, draws: PyTree, middle: int) -> Field:
     origin = follow(target, take(draws, 0), coordinates[0])[1]
 
     def regressors(x: PyTree, z: jax.Array, half: jax.Array) -> jax.Array:
-        force = jax.grad(lambda z: follow(frozen, x, z)[1])(z) @ roots[half]
-        white = inverses[half] @ (z - centres[half])
+        force = jax.grad(lambda z: follow(frozen, x, z)[1])(z)[moved] @ roots[half]
+        white = inverses[half] @ (z[moved] - centres[half])
         pairs = force[rows] * white[columns] + force[columns] * white[rows] + 2 * (rows == columns)
         return jnp.concatenate([jnp.ones(1, z.dtype), force, pairs.astype(z.dtype)])
 
@@ -81,7 +103,8 @@ def fit_fields(target: Target, draws: PyTree, middle: int) -> Field:
         slope = lower + lower.T
         log_determinant = jnp.linalg.slogdet(jnp.eye(dimension, dtype=slope.dtype) + slope)[1]
         shift = root @ coefficients[1 : 1 + dimension]
-        return Field(centre, shift, root @ slope @ inverse, change(log_determinant))
+        slope = root @ slope @ inverse
+        return Field(jnp.asarray(moved), centre, shift, slope, change(log_determinant))
 
     edges, cost = np.array([0, middle, count]), 3 * target.cost + 4 * len(rows)
     sums = sum_groups(normal_equations, (draws, coordinates), edges, cost)

@@ -107,7 +107,7 @@ def test_sample_inside_grad():
 
 def test_an_invalid_run_raises_inside_grad():
     def loss(offset):
-        jm.sample(KEY, lambda k: offset * (k + 1), 0, support=jm.discrete([0, 1]))
+        jm.sample(KEY, lambda x: offset - x**2, 0.0, jm.Metropolis(1.0), warmup=0, draws=8)
         return offset
 
     with pytest.raises(jm.SamplingError, match="float64"):
