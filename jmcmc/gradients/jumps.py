@@ -40,7 +40,7 @@ Function = Callable[[Model, PyTree], jax.Array]
 def density_jumps(
     model: Model, lines: Lines, varied: Sequence[int], transport: bool, order: int = 0
 ) -> jax.Array:
-    """For each of the `varied` leaves, whether it moves a jump in this derivative of the density."""
+    """For each of the `varied` leaves, whether it moves a jump in this derivative of log p."""
     search = _Search.of(lambda m, x: m.target(x)[None], model, lines, varied, transport, order)
     if search is None:
         return jnp.zeros(len(varied), bool)
@@ -255,7 +255,7 @@ class _Search(NamedTuple):
         return (isolated & (gone | crowded)).any(1)
 
     def _is_solver_error(self, lines: Lines, wanted: jax.Array) -> jax.Array:
-        """For each leaf, whether the jumps that it takes past the draws add up to next to nothing."""
+        """For each leaf, whether the jumps that it takes past the draws add up to very little."""
 
         def adds_little(nudged: Model) -> jax.Array:
             def changes(line: Lines) -> jax.Array:

@@ -169,10 +169,10 @@ def test_ok_judges_f_and_the_terms_of_its_derivative():
     slow = mean(ONE, lambda x: x[1] - x[0])
     assert slow.result.ok and not slow.ok and "effective sample size" in slow.problems[0]
 
-    def log_z(tilt):
-        return mean(tilt, lambda x: x[0] + tilt * (x[1] - x[0]))
+    def fast(tilt):
+        return mean(tilt, lambda x: x[0] + 100 * (tilt - 1) * (x[1] - x[0]))
 
-    assert log_z(ONE).ok and not jm.derivative(log_z)(ONE).ok
+    assert fast(ONE).ok and not jm.derivative(fast)(ONE).ok
 
 
 def test_ok_excuses_a_coordinate_that_f_does_not_need():
