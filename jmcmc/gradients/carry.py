@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jmcmc.core import dependent
 from jmcmc.core.pytree import PyTree, is_float
 from jmcmc.core.sampler import moves
-from jmcmc.core.support import Support
+from jmcmc.core.support import Bounded, Support
 from jmcmc.gradients.coordinates import bounds_at
 from jmcmc.run.result import Result
 from jmcmc.run.setup import Start
@@ -37,7 +37,8 @@ def follow_supports(start: Start, earlier: Result) -> Start:
 @functools.partial(jax.vmap, in_axes=(0, None, None))
 def _follow(position: PyTree, old: PyTree, new: PyTree) -> PyTree:
     def form(support: Support) -> Any:
-        return jax.tree.structure(support), [bound.shape for bound in jax.tree.leaves(support)]
+        kind = Bounded(support.low, support.high) if isinstance(support, Bounded) else support
+        return jax.tree.structure(kind), [bound.shape for bound in jax.tree.leaves(support)]
 
     def follow(x: jax.Array, old: Support, new: Support) -> Any:
         pairs = list(zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=False))

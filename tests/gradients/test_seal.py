@@ -135,6 +135,20 @@ def test_a_discrete_kernel_refuses_at_the_call(transform, start):
         jax.eval_shape(transform(loss), ONE)
 
 
+@pytest.mark.parametrize("transform", [jax.grad, jax.jacfwd])
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda t: jm.sample(KEY, coin(t), 0, support=jm.discrete([0, 1])).draws.mean(),
+        lambda t: jm.warmup(KEY, coin(t), 0, support=jm.integer(0, 3))[1].position.mean(),
+        lambda t: jm.sample(KEY, lambda x: -((x - t) ** 2), 0.0, keep=lambda x: x > 0).draws.mean(),
+    ],
+)
+def test_a_run_with_discrete_draws_refuses_at_the_call(transform, run):
+    with pytest.raises(TypeError, match="stop_gradient on the parameters"):
+        transform(run)(ONE)
+
+
 def test_a_discrete_kernel_takes_stopped_parameters():
     def stopped_inside(logit):
         step = jm.kernel(lambda k: stop_gradient(2 * logit) * k, jm.Enumerate(), jm.integer(0, 1))
