@@ -13,12 +13,14 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core, source_info_util
 
-from jmcmc.core import jaxprs
+from jmcmc.core import caches, jaxprs
 from jmcmc.core.fingerprint import digest as digest
 from jmcmc.core.fingerprint import fingerprint, with_constants
+from jmcmc.core.indices import IndexCheck
 from jmcmc.core.pytree import Frozen, PyTree, is_float, is_traced, static
 from jmcmc.core.scans import stable_scan
 from jmcmc.core.serialization import Serialized
@@ -99,9 +101,23 @@ class Staged(Frozen):
         return "<function>"
 
 
-@stable_scan()
 def stage(function: Callable[..., Any], *examples: PyTree) -> Staged:
-    """`function`, for arguments shaped like `examples`."""
+    """`function`, for arguments shaped like `examples`. Raises if it indexes out of range."""
+    return _stage(function, *examples)[0]
+
+
+def stage_logdensity(logdensity: Callable[[PyTree], jax.Array], position: PyTree) -> Staged:
+    """`stage`, but where traced data indexes out of range, and so nothing can raise, it is NaN."""
+    staged, closed = _stage(logdensity, position)
+    misread = vars(staged.program)["indices"].traced_misread(closed)
+    if misread is None:
+        return staged
+    offset = jnp.where(misread, np.nan, 0).astype(staged.shape().dtype)
+    return stage(lambda x: staged(x) + offset, position)
+
+
+@stable_scan()
+def _stage(function: Callable[..., Any], *examples: PyTree) -> tuple[Staged, core.ClosedJaxpr]:
     leaves, inputs = jax.tree.flatten(examples)
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in map(jax.typeof, leaves)]
     outputs = []
@@ -120,8 +136,10 @@ def stage(function: Callable[..., Any], *examples: PyTree) -> Staged:
     structure = values, _derivative_structure(closed, shapes) if values.has_custom_rules else None
     program = _intern(Program(hash(structure), structure, inputs, outputs[0]))
     if "closed" not in vars(program):
-        vars(program)["closed"] = _open(closed, shapes)
-    return Staged(tuple(map(_on_device, closed.consts)), program)
+        vars(program).update(closed=_open(closed, shapes), indices=IndexCheck(closed))
+        caches.count_program()
+    vars(program)["indices"].raise_if_misread(closed)
+    return Staged(tuple(map(_on_device, closed.consts)), program), closed
 
 
 def is_deferred(tree: PyTree) -> bool:
@@ -156,7 +174,7 @@ def _open(closed: Any, shapes: list[Any]) -> Any:
 
 
 def _inline(closed: Any, *arguments: Any) -> list[Any]:
-    """Evaluate with `jit` calls opened up, which brings out the arrays that they hold."""
+    """Evaluate with the `jit` calls that hold arrays opened up, which brings those out."""
     jaxpr = closed.jaxpr
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True))
 
@@ -165,13 +183,17 @@ def _inline(closed: Any, *arguments: Any) -> list[Any]:
 
     for equation in jaxpr.eqns:
         operands = map(read, equation.invars)
-        if equation.primitive is core.primitives.jit_p:
+        if equation.primitive is core.primitives.jit_p and _holds_data(equation.params["jaxpr"]):
             results = _inline(equation.params["jaxpr"], *operands)
         else:
             with source_info_util.user_context(equation.source_info.traceback):
                 results = jaxprs.bind(equation.primitive, equation.params, *operands)
         values.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def _holds_data(closed: Any) -> bool:
+    return bool(closed.consts) or fingerprint(closed.jaxpr).has_inner_data
 
 
 def _derivative_structure(closed: Any, shapes: list[Any]) -> Hashable:

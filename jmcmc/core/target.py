@@ -12,7 +12,7 @@ from jmcmc.core import dependent
 from jmcmc.core import support as supports
 from jmcmc.core.model import Model
 from jmcmc.core.pytree import Frozen, PyTree, computed_once, is_float, leaf_names, select, static
-from jmcmc.core.staging import Staged, stage
+from jmcmc.core.staging import Staged, stage_logdensity
 from jmcmc.core.support import Support
 
 
@@ -219,7 +219,7 @@ def bind_target(logdensity: Any, support: PyTree, position: PyTree) -> Target:
     if not callable(logdensity):
         raise TypeError(f"logdensity must be a function of the position, but got {logdensity!r}.")
     if not isinstance(logdensity, Staged):
-        logdensity = stage(lambda x: scalar(logdensity(x), "logdensity", x), position)
+        logdensity = stage_logdensity(lambda x: scalar(logdensity(x), "logdensity", x), position)
     return Target(logdensity, support, cost=logdensity.program.cost)
 
 

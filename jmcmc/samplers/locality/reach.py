@@ -15,34 +15,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmcmc.core.primitives import CUMULATIVE, ELEMENTWISE, MOVES, REDUCTIONS
 from jmcmc.samplers.locality.trace import Operation, Trace, Value
 
 _MOST_SOURCES = 64
 _MOST_NUMBERS = 2**26
-
-# Operations that copy elements about, and how many operands they copy from. The rest are indices.
-MOVES = {
-    **dict.fromkeys(("broadcast_in_dim", "reshape", "squeeze", "transpose", "tile", "rev"), 1),
-    **dict.fromkeys(("slice", "split", "unstack", "gather", "dynamic_slice"), 1),
-    **dict.fromkeys(("pad", "dynamic_update_slice"), 2),
-    **dict.fromkeys(("concatenate", "stack"), None),
-}
-_ELEMENTWISE = {
-    *("add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp"),
-    *("pow", "integer_pow", "square", "sqrt", "rsqrt", "cbrt", "floor", "ceil", "round"),
-    *("exp", "exp2", "expm1", "log", "log1p", "logistic", "erf", "erfc", "erf_inv"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
-    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "bessel_i0e", "bessel_i1e"),
-    *("lgamma", "digamma", "polygamma", "igamma", "igammac", "regularized_incomplete_beta"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "is_finite", "select_n", "and", "or", "xor", "not"),
-    *("shift_left", "shift_right_logical", "shift_right_arithmetic", "population_count"),
-    *("convert_element_type", "copy", "stop_gradient"),
-}
-_REDUCTIONS = {
-    *("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "argmax", "argmin"),
-    *("reduce_and", "reduce_or", "reduce_xor"),
-}
-_CUMULATIVE = {"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"}
 
 
 class Entangled(Exception):
@@ -93,11 +70,11 @@ class Reach:
         if max(map(math.prod, shapes)) > _MOST_NUMBERS:
             raise Entangled
         given = [self._of(value) for value in operation.inputs]
-        if name in _ELEMENTWISE:
+        if name in ELEMENTWISE:
             return [_union(given, shapes[0])]
-        if name in _REDUCTIONS:
+        if name in REDUCTIONS:
             return [_merged(given[0], params["axes"])]
-        if name in _CUMULATIVE:
+        if name in CUMULATIVE:
             return [_along(given, [(params["axis"],)], shapes[0])]
         if name in MOVES and not any(value.varies for value in _indices(operation)):
             return self._moved(operation, given[: MOVES[name]])

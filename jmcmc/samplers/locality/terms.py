@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.samplers.locality.reach import MOVES
+from jmcmc.core.primitives import MOVES
 from jmcmc.samplers.locality.trace import Operation, Trace, Value
 
 # Linear in all their numbers at once.
