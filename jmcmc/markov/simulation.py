@@ -73,9 +73,13 @@ def _step(
     return (state, chain), state
 
 
-@functools.partial(jax.jit, static_argnames=("steps", "engine"))
 @stable_scan()
 def paths(tables: Tables, key: jax.Array, starts: jax.Array, steps: int, engine: str) -> jax.Array:
     """The index of each chain's state after each step, shaped (chain, step)."""
+    return engines.attempt(functools.partial(_paths, tables, key, starts, steps), engine)[0]
+
+
+@functools.partial(jax.jit, static_argnames=("steps", "engine"))
+def _paths(tables: Tables, key: jax.Array, starts: jax.Array, steps: int, engine: str) -> jax.Array:
     walkers = (starts, jnp.arange(len(starts), dtype=jnp.int32))
     return engines.run(engines.Job(_step, (tables, key), walkers, steps, steps), engine)[1]

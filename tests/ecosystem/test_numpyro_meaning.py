@@ -12,7 +12,7 @@ from numpyro.contrib.control_flow import scan
 from scipy import stats
 
 import jmcmc as jm
-from tests.checks import STANDARD_ERRORS, assert_mean, doubtful, key
+from tests.checks import assert_mean, doubtful, key
 
 SEEN = np.array([True, False])
 
@@ -121,18 +121,20 @@ def test_starts_spread_over_the_possible_paths(model):
     assert stats.binomtest(int((np.diff(paths) != 0).sum()), paths[:, 1:].size).pvalue > 1e-4
 
 
-def test_stages_in_a_cycle_are_right_or_not_ok():
+def test_stages_in_a_cycle_follow_the_forward_algorithm():
     likelihoods = stats.norm.pdf(LEVELS[:, None], np.arange(3), 0.4)
     forward, backward = [np.eye(3)[0]], [np.ones(3)]
     for early, late in zip(likelihoods, likelihoods[::-1], strict=True):
         forward.append(forward[-1] @ MOVES * early)
         backward.insert(0, MOVES @ (late * backward[0]))
     laws = np.multiply(forward, backward)[1:]
-    expected = laws @ np.arange(3) / laws.sum(1)
-    for seed in range(6):
+    laws /= laws.sum(1, keepdims=True)
+    for seed in range(4):
         result = run(cycle, seed)
-        error = abs(result.mean["stage"] - expected)
-        assert not result.ok or (error < STANDARD_ERRORS * result.mcse["stage"] + 0.01).all()
+        seen = (np.asarray(result.draws["stage"])[..., None] == np.arange(3)).sum((0, 1))
+        # The paths are independent, and each count has both its tails tested.
+        tails = np.minimum(stats.binom.cdf(seen, 4000, laws), stats.binom.sf(seen - 1, 4000, laws))
+        assert result.ok and tails.min() > 1e-4 / (2 * tails.size)
 
 
 def heading(prior, centre):

@@ -24,6 +24,7 @@ from jmcmc.run import health, measure
 from jmcmc.run.checkpoint import arrays, folder, format_1, outline
 from jmcmc.run.checkpoint.folder import Saved
 from jmcmc.run.checkpoint.recalled import Recalled
+from jmcmc.run.coding import decode_all
 from jmcmc.run.judge import stated
 from jmcmc.run.keeper import Drawn, Warm
 from jmcmc.run.plan import Plan
@@ -143,12 +144,7 @@ def _of_positions(positions: PyTree) -> Saved:
 
 def _decoded(kernel: Kernel, positions: PyTree) -> PyTree:
     model = kernel.target.logdensity
-    return _decode_all(model, positions) if isinstance(model, Coded) else positions
-
-
-@jax.jit
-def _decode_all(model: Coded, codes: PyTree) -> PyTree:
-    return jax.vmap(model.decode)(codes)
+    return decode_all(model, positions) if isinstance(model, Coded) else positions
 
 
 def _tally(saved: Saved) -> Tally:
