@@ -1,5 +1,6 @@
 """Sets of real numbers, each with a smooth map onto it from unconstrained coordinates."""
 
+import functools
 import math
 from typing import Any, ClassVar
 
@@ -12,6 +13,8 @@ from jmcmc.core.support.base import Shape, Support, as_bound
 
 # Within this of a shifted coordinate's origin, a value is nearer to 0 than to either bound.
 _CENTRAL = 0.4
+# With both bounds this far from 0, plain coordinates lose over two digits there.
+_DISTANT = 100
 
 
 class Real(Support):
@@ -239,9 +242,12 @@ def interval(low: Any, high: Any) -> Support:
     comparable = low is not None and high is not None and not is_traced((low, high))
     if comparable and not np.all(np.asarray(low) < np.asarray(high)):
         raise ValueError(f"interval needs low < high, but got {low} and {high}.")
-    below = low is None or is_traced(low) or np.any(np.asarray(low) < 0)
-    above = high is None or is_traced(high) or np.any(np.asarray(high) > 0)
-    return AroundZero(low, high) if below and above else Bounded(low, high)
+    ends = [(sign, bound) for sign, bound in ((-1, low), (1, high)) if bound is not None]
+    if is_traced(ends):
+        # A shift that followed a bound near 0 would make derivatives in that bound noisy.
+        return Bounded(low, high)
+    distance = functools.reduce(np.minimum, [sign * np.asarray(bound) for sign, bound in ends])
+    return AroundZero(low, high) if (distance > _DISTANT).any() else Bounded(low, high)
 
 
 real = Real()

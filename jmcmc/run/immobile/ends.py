@@ -20,7 +20,7 @@ _VALLEY, _MATTERS = 9.0, 7.0
 
 def near_one_end(xp: Any, target: Target, states: PyTree) -> list[Any]:
     """For each leaf between two bounds, which entries reach one and keep to its half."""
-    flags = []
+    flags: list[Any] = []
     for support, rows in target.leaves(states):
         if not isinstance(support, Bounded) or support.low is None or support.high is None:
             flags.append(None)

@@ -16,6 +16,7 @@ STATES = 4
 _FURTHEST = 4
 # How many entries of each leaf are tried, and fewer if the density takes over this many operations.
 _TRIED, _FEWER_TRIED, COSTLY = 64, 12, 10**5
+_MOVERS = 8
 _BATCH_COST = 1 << 20
 
 
@@ -28,8 +29,8 @@ class Survey(NamedTuple):
         shift: the way to each one's likeliest other value.
         odds: that value's log odds against the present one, at each of a few states.
         walled: which have other values, all impossible.
-        moves_jointly: whether an entry of the same leaf did change though it is walled in, so that
-            the sampler must be changing several at once.
+        moves_jointly: whether the entries of the same leaf that did change are walled in too, so
+            that the sampler must be changing several at once.
     """
 
     entries: Any
@@ -114,34 +115,33 @@ def survey(target: Target, states: PyTree, rare: jax.Array) -> Survey:
     example, count = take(states, 0), min(len(jax.tree.leaves(states)[0]), STATES)
     rows, movers, first = [], [], 0
     for number, (_, leaf) in enumerate(countable(target, example)):
-        own = rare[first : first + leaf.size]
-        places, asked = evenly(leaf.ravel(), own, tried(target, leaf.size))
-        rows.append((first + places, asked, np.full(len(places), number)))
-        movers.append(first + own.argmin().astype(np.int32))
+        own, size = rare[first : first + leaf.size], tried(target, leaf.size)
+        places, asked = evenly(leaf.ravel(), own, size)
+        rows.append((first + places, asked, np.full(size, number)))
+        places, moved = evenly(leaf.ravel(), ~own, _MOVERS)
+        movers.append((first + places, moved))
         first += leaf.size
     chosen, asked, leaf_of = map(jnp.concatenate, zip(*rows, strict=True))
-    every, changes = (
-        jnp.concatenate([chosen, jnp.stack(movers)]),
-        np.append(shifts(target, example), 0),
-    )
+    others, moved = map(jnp.stack, zip(*movers, strict=True))
+    every = jnp.concatenate([chosen, others.ravel()])
+    changes = jnp.asarray(np.append(shifts(target, example), 0), np.int32)
 
     def one(state: jax.Array, row: jax.Array, change: jax.Array) -> tuple[jax.Array, jax.Array]:
         position = take(states, state)
-        shift = jnp.where(
-            jnp.arange(first) == every[row], jnp.asarray(changes, np.int32)[change], 0
-        )
+        shift = jnp.where(jnp.arange(first) == every[row], changes[change], 0)
         return score(target, position, shift), shifted(target, position, shift)[1].all()
 
     scores, allowed = over_grid(one, (count, len(every), len(changes)), target.cost + first)
     odds, allowed = (scores[..., :-1] - scores[..., -1:]).astype(np.float32), allowed[..., :-1]
     walled = allowed.any((0, 2)) & (odds == -np.inf).all((0, 2))
-    moves_jointly = (walled & ~rare[every])[len(chosen) :]
+    moves_jointly = moved.any(1) & (walled[len(chosen) :].reshape(moved.shape) | ~moved).all(1)
     best = odds[0, : len(chosen)].argmax(1)
+    likeliest = odds[:, jnp.arange(len(chosen)), best]
     return Survey(
         chosen,
         asked,
-        jnp.asarray(changes, np.int32)[best],
-        odds[:, jnp.arange(len(chosen)), best],
+        changes[best],
+        likeliest,
         asked & walled[: len(chosen)],
         moves_jointly[leaf_of],
     )
