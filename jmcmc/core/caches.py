@@ -9,7 +9,10 @@ import sys
 import jax
 
 MOST_PROGRAMS = 150  # A model adds about three: its density, its warm-up and its draws.
-_programs = 0
+# JAX's own caches still keep about 2 MB a model, and the only way to empty them also makes the
+# user's functions compile again. So that is done only once in so many times.
+TRIMS_A_FULL_CLEARING = 4
+_programs = _trims = 0
 
 
 def count_program() -> None:
@@ -19,11 +22,13 @@ def count_program() -> None:
 
 
 def trim() -> None:
-    """Past the bound, have jmcmc's jitted functions start afresh. The user's own keep theirs."""
-    global _programs
+    """Past the bound, have jmcmc's jitted functions start afresh."""
+    global _programs, _trims
     if _programs < MOST_PROGRAMS:
         return
-    _programs = 0
+    _programs, _trims = 0, _trims + 1
+    if _trims % TRIMS_A_FULL_CLEARING == 0:
+        jax.clear_caches()
     for name, module in list(sys.modules.items()):
         if name.startswith("jmcmc."):
             for value in list(vars(module).values()):

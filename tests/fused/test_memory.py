@@ -29,6 +29,7 @@ def sample(centre, init=0.0):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_old_programs_are_let_go(monkeypatch):
+    monkeypatch.setattr(caches, "_programs", 0)
     first = sample(0.5)
     users = jax.jit(lambda x: x + 1)
     users(0)
@@ -37,10 +38,14 @@ def test_old_programs_are_let_go(monkeypatch):
         sample(centre)
     grown = len(maps()) - before
     monkeypatch.setattr(caches, "MOST_PROGRAMS", 3)
+    monkeypatch.setattr(caches, "_trims", 0)
     assert_trees_equal(sample(0.5).draws, first.draws)
     assert len(maps()) - before < grown / 3
     assert users._cache_size() == 1
+    monkeypatch.setattr(caches, "MOST_PROGRAMS", 0)
+    monkeypatch.setattr(caches, "TRIMS_A_FULL_CLEARING", 1)
     assert sample(0.5, first).engine == "fused"
+    assert users._cache_size() == 0
     assert first.kernel(key(), first.kernel.init(0.0)).count == 1
 
 
@@ -52,12 +57,12 @@ def test_old_kernels_are_unloaded_and_come_back_when_needed(monkeypatch):
 
     monkeypatch.setattr(builds, "MOST_KEPT", 2)
     held = [adding(amount) for amount in range(101, 106)]
+    counts = []
     for _ in range(2):
         assert [function(jnp.zeros(2)) for function in held] == list(range(101, 106))
         assert len(runtime.kernels._futures) == 2
-    loaded = len(maps())
-    assert held[0](jnp.zeros(2)) == 101
-    assert sum("kernel.so" in line for line in maps()) and len(maps()) <= loaded + 2
+        counts.append(sum("kernel.so" in line for line in maps()))
+    assert counts[0] == counts[1] > 0
 
 
 def test_enumerate_takes_memory_in_proportion_to_the_support(monkeypatch):
