@@ -7,7 +7,7 @@ import pytest
 from jax.scipy import stats
 
 import jmcmc as jm
-from tests.checks import assert_mean, doubtful, key
+from tests.checks import STANDARD_ERRORS, assert_mean, doubtful, key
 
 BIT = jm.integer(0, 1)
 TWO_OF_FIVE = np.array([1, 1, 0, 0, 0])
@@ -180,3 +180,23 @@ def test_a_probability_near_zero_is_ok():
     assert jm.sample(
         key(), lambda p: stats.beta.logpdf(p, 0.5, 40), 0.5, support=jm.interval(0, 1)
     ).ok
+
+
+def test_stages_that_must_follow_in_a_cycle_are_right_or_not_ok():
+    moves = np.array([[0.9, 0.1, 0], [0, 0.8, 0.2], [0.15, 0, 0.85]])
+    for seed in range(150):
+        rng = np.random.default_rng(seed)
+        y = np.cumsum(rng.random(8) < 0.5) % 3 + rng.normal(0, 0.4, 8)
+        likelihoods = np.exp(-((y[:, None] - np.arange(3)) ** 2) / 0.32)
+        forward, backward = [np.eye(3)[0]], [np.ones(3)]
+        for early, late in zip(likelihoods, likelihoods[::-1], strict=True):
+            forward.append(forward[-1] @ moves * early)
+            backward.insert(0, moves @ (late * backward[0]))
+        laws = np.multiply(forward, backward)[1:]
+
+        def logdensity(z, y=y):
+            return (jnp.log(moves)[jnp.append(0, z[:-1]), z] + stats.norm.logpdf(y, z, 0.4)).sum()
+
+        result = doubtful(key(seed), logdensity, np.zeros(8, int), support=jm.integer(0, 2))
+        error = abs(result.mean - laws @ np.arange(3) / laws.sum(1))
+        assert not result.ok or (error < 0.05 + STANDARD_ERRORS * np.nan_to_num(result.mcse)).all()

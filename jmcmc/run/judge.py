@@ -46,7 +46,7 @@ def result(
         running = diagnostics.running.resize(running, count)
     statistics = measure.statistics(records and records[0], running, anchor, setup.ranked)
     visited = [warm.anchor, warm.states.position, states.position]
-    findings = immobile.examine(warm.kernel, keep, visited[::-1], statistics.sd, drawn.tally)
+    findings = immobile.examine(warm.kernel, keep, visited[:0:-1], statistics.sd, drawn.tally)
     evidence = health.Evidence(
         warm.kernel,
         setup.example,

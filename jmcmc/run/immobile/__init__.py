@@ -48,7 +48,7 @@ class Findings(NamedTuple):
 def examine(
     kernel: Kernel, keep: Staged | None, visited: list[PyTree], sd: Any, tally: Tally
 ) -> Findings:
-    """From each chain's position at a few times, the last first, and the sds of the records."""
+    """From the chains' last positions and those before their first draw, and the records' sds."""
     target = kernel.target
     supports = [support for support, _ in target.leaves(visited[0])]
     discrete = [support.is_discrete for support in supports]
@@ -72,7 +72,12 @@ def examine(
     if any(discrete):
         sd = xp.asarray(sd)
         variance = sd**2 if keep is None else None
-        rare = xp.concatenate(same) & (True if variance is None else variance < _RARE_VARIANCE)
+        rare = xp.concatenate(same)
+        if variance is not None:
+            probed = [
+                (x[: neighbours.STATES] == x[0]).all(0).ravel() for x in jax.tree.leaves(states)
+            ]
+            rare = xp.concatenate(probed) & (variance < _RARE_VARIANCE)
         if can_ask:
             checks += _by_density(
                 xp, target, states, rare, variance, _drawn_whole(xp, kernel, states, tally)
