@@ -12,6 +12,12 @@ from benchmarks.posteriordb import dataset, reference
 MODELS = ("eight_schools", "kidiq", "arK", "sblrc")
 
 
+def sample(compiled: Any, **options: Any) -> Any:
+    import nutpie
+
+    return nutpie.sample(compiled, save_warmup=False, progress_bar=False, **options)
+
+
 def trials(model: str, chains: int, draws: int) -> list[Trial]:
     """Both metrics, each with nutpie's own length of warm-up and with a short one."""
     import nutpie
@@ -23,8 +29,8 @@ def trials(model: str, chains: int, draws: int) -> list[Trial]:
         return nutpie.compile_pymc_model(_pymc_model(model))
 
     def run(adaptation: str, tune: int | None, seed: int) -> Any:
-        options = {"chains": chains, "draws": draws, "save_warmup": False, "progress_bar": False}
-        return nutpie.sample(compiled(), tune=tune, seed=seed, adaptation=adaptation, **options)
+        options = {"chains": chains, "draws": draws, "tune": tune, "adaptation": adaptation}
+        return sample(compiled(), seed=seed, **options)
 
     def score(trace: Any) -> Row:
         positions = {name: trace.posterior[name].values for name in mean}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmarks.job import Job
@@ -23,6 +24,7 @@ class Plan:
     engines: Sequence[str] | None
     jmcmc_only: bool
     nutpie_python: str
+    references: Path
 
     def by_device(self, chosen: T | None, cpu: T, gpu: T) -> T:
         """The user's choice, or else the default here."""

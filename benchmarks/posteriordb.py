@@ -25,13 +25,12 @@ FULL_NAMES = {
 
 def dataset(name: str) -> Arrays:
     """The data of the posterior called `name`."""
-    fields = _read("data/data", FULL_NAMES[name].split("-")[0])
-    return {key: np.asarray(value) for key, value in fields.items()}
+    return read_data(database(), FULL_NAMES[name].split("-")[0])
 
 
 def reference(name: str) -> tuple[Arrays, Arrays]:
     """Means and sds of the reference draws, with columns `beta[1]`, `beta[2]` joined in `beta`."""
-    chains = _read("reference_posteriors/draws/draws", FULL_NAMES[name])
+    chains = _read(database() / "reference_posteriors/draws/draws", FULL_NAMES[name])
     columns = defaultdict(list)
     for label in chains[0]:
         columns[label.split("[")[0]].append(np.concatenate([chain[label] for chain in chains]))
@@ -39,11 +38,22 @@ def reference(name: str) -> tuple[Arrays, Arrays]:
     return {k: x.mean(0) for k, x in draws.items()}, {k: x.std(0) for k, x in draws.items()}
 
 
-def _read(folder: str, name: str) -> Any:
-    if "POSTERIORDB" not in os.environ:
-        raise FileNotFoundError(
-            "Set POSTERIORDB to the root of a clone of https://github.com/stan-dev/posteriordb."
-        )
-    path = Path(os.environ["POSTERIORDB"], "posterior_database", folder, f"{name}.json.zip")
-    with zipfile.ZipFile(path) as archive:
+def database(
+    variable: str = "POSTERIORDB",
+    expected: str = "the root of a clone of https://github.com/stan-dev/posteriordb",
+) -> Path:
+    """The folder of data and models, under the one that the environment `variable` names."""
+    folder = Path(os.environ.get(variable, ""), "posterior_database")
+    if not folder.is_dir():
+        raise FileNotFoundError(f"There is no folder {folder}. Set {variable} to {expected}.")
+    return folder
+
+
+def read_data(folder: Path, name: str) -> Arrays:
+    """The data set called `name`, from a `database`."""
+    return {key: np.asarray(value) for key, value in _read(folder / "data/data", name).items()}
+
+
+def _read(folder: Path, name: str) -> Any:
+    with zipfile.ZipFile(folder / f"{name}.json.zip") as archive:
         return json.loads(archive.read(f"{name}.json"))

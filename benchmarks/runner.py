@@ -23,15 +23,24 @@ class Runner:
     """With several workers, jobs compile side by side and take turns to be timed."""
 
     def __init__(
-        self, lock: str, workers: int, seconds: float, log: Path | None, reuse: Path | None
+        self,
+        lock: str,
+        workers: int,
+        seconds: float,
+        log: Path | None,
+        reuse: Path | None,
+        resume: bool,
     ) -> None:
+        """The peers' finished jobs are taken from `reuse`. To `resume`, all those in `log` are."""
         self.lock, self.workers, self.log = lock, workers, log
         self.deadline = time.monotonic() + seconds
         self.writing = threading.Lock()
         self.done: dict[str, list[Row]] = defaultdict(list)
-        for row in map(json.loads, reuse.read_text().splitlines() if reuse else []):
-            if "jmcmc" not in row["libraries"] and "error" not in row:
-                self.done[row["job"]].append(row)
+        if reuse:
+            peers = _finished(reuse).items()
+            self.done |= {name: rows for name, rows in peers if "jmcmc" not in rows[0]["libraries"]}
+        if resume and log and log.exists():
+            self.done |= _finished(log)
 
     def seconds_left(self) -> float:
         return max(self.deadline - time.monotonic(), 0)
@@ -51,7 +60,7 @@ class Runner:
 
     def _run(self, job: Job, python: str, cores: threading.Semaphore) -> None:
         command = [python, "-m", "benchmarks.worker", json.dumps(asdict(job)), self.lock]
-        holds_core, if_capped = True, {}
+        holds_core, rows, if_capped, raised = True, [], {}, {}
         try:
             if not self.seconds_left():
                 return
@@ -67,7 +76,9 @@ class Runner:
                 for line in filter(lambda line: line.startswith(MESSAGE), worker.stdout or []):
                     kind, row = json.loads(line.removeprefix(MESSAGE))
                     if kind == "row":
-                        self._record(job, row)
+                        rows.append(row)
+                    elif kind == "raised":
+                        raised = row
                     elif kind == "if capped":
                         if_capped = row
                     elif self.workers > 1:  # It has compiled, and now only waits for its turn.
@@ -75,23 +86,34 @@ class Runner:
                         cores.release()
                 timer.cancel()
                 if worker.wait() == -signal.SIGALRM:
-                    self._record(job, if_capped)
+                    rows.append(if_capped)
                 elif worker.returncode and self.seconds_left():
                     errors.seek(0)
                     error = errors.read()[-1000:] or f"exit status {worker.returncode}"
                     print(f"{_name(job)} failed:\n{error}", file=sys.stderr, flush=True)
-                    self._record(job, {"error": error})
+                    rows.append({"error": error} | raised)
+                self._record(job, rows, finished=worker.returncode in (0, -signal.SIGALRM))
         finally:
             if holds_core:
                 cores.release()
 
-    def _record(self, job: Job, row: Row) -> None:
-        row = {"job": _name(job), "libraries": job.libraries} | job.arguments | row
+    def _record(self, job: Job, rows: list[Row], finished: bool) -> None:
+        shared = {"job": _name(job), "libraries": job.libraries, "unfinished": not finished}
+        rows = [shared | job.arguments | row for row in rows]
         with self.writing:
-            self.done[row["job"]].append(row)
+            self.done[_name(job)] += rows
             if self.log:
                 with self.log.open("a") as log:
-                    print(json.dumps(row), file=log)
+                    log.write("".join(f"{json.dumps(row)}\n" for row in rows))
+
+
+def _finished(log: Path) -> dict[str, list[Row]]:
+    """The rows of each job that neither failed nor was cut short."""
+    jobs = defaultdict(list)
+    for row in map(json.loads, log.read_text().splitlines()):
+        if not row.get("unfinished"):
+            jobs[row["job"]].append(row)
+    return jobs
 
 
 def _name(job: Job) -> str:

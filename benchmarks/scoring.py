@@ -22,6 +22,12 @@ def chains_to_score(size: int) -> int:
     return int(np.clip(32768 // size, 16, 256))
 
 
+def quantities(draws: Arrays) -> np.ndarray:
+    """All the entries of `draws` (chain, draw, ...), as one array (quantity, chain, draw)."""
+    columns = [np.reshape(draws[name], (*draws[name].shape[:2], -1)) for name in sorted(draws)]
+    return np.moveaxis(np.concatenate(columns, axis=2, dtype=np.float64), 2, 0)
+
+
 def score(draws: Arrays, chains: int, mean: Arrays | None, sd: Arrays | None, many: bool) -> Row:
     """Score `draws` (chain, draw, ...), which stand for `chains` chains.
 
@@ -29,8 +35,7 @@ def score(draws: Arrays, chains: int, mean: Arrays | None, sd: Arrays | None, ma
     """
     from arviz_stats.base import array_stats
 
-    columns = [np.reshape(draws[name], (*draws[name].shape[:2], -1)) for name in sorted(draws)]
-    x = np.moveaxis(np.concatenate(columns, axis=2, dtype=np.float64), 2, 0)
+    x = quantities(draws)
     if not (np.isfinite(x).all() and np.ptp(x, axis=(1, 2)).all()):
         return {"work": 0.0, "right": False}
     bulk = array_stats.ess(x, method="bulk")
@@ -61,8 +66,12 @@ def judge_by_peers(rows: Sequence[Row]) -> None:
     pooled = (weights * [row["moments"] for row in peers]).sum(0)
     pooled_errors = np.linalg.norm(weights * [row["errors"] for row in peers], axis=0)
     for row in runs:
-        errors = np.hypot(row["errors"], pooled_errors)
-        row.update(_judge(np.array(row["moments"]), errors, pooled, many=True))
+        row.update(judge_by_estimate(row, pooled, pooled_errors))
+
+
+def judge_by_estimate(row: Row, moments: np.ndarray, errors: np.ndarray) -> Row:
+    """Judge a scored run against means and sds that have Monte Carlo errors of their own."""
+    return _judge(np.array(row["moments"]), np.hypot(row["errors"], errors), moments, many=True)
 
 
 def _judge(moments: np.ndarray, errors: np.ndarray, known: np.ndarray, many: bool) -> Row:

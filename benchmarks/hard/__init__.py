@@ -1,0 +1,1 @@
+"""The quick start and twenty hard posteriors, beside nutpie."""
