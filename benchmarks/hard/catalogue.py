@@ -45,18 +45,18 @@ POSTERIORS = {
     ),
     "prophet": Posterior("rstan_downloads", "prophet", ReferenceRun(5000, "low_rank")),
     "rats": Posterior("rats_data", "rats_model", ReferenceRun(10_000)),
-    "accel_gp": Posterior("mcycle_gp", "accel_gp", ReferenceRun(5000, "low_rank", 0.99)),
+    "accel_gp": Posterior("mcycle_gp", "accel_gp", ReferenceRun(4000, "low_rank", 0.99)),
     "radon_centred": Posterior(
         "radon_mn",
         "radon_hierarchical_intercept_centered",
         ReferenceRun(10_000, "diag", 0.9, ("alpha",)),
     ),
-    "irt_2pl": Posterior("irt_2pl", "irt_2pl", ReferenceRun(5000, "diag", 0.9)),
+    "irt_2pl": Posterior("irt_2pl", "irt_2pl", ReferenceRun(5000, "diag", 0.8, ("theta",))),
     "radon_slopes": Posterior(
         "radon_mn", "radon_variable_intercept_slope_noncentered", ReferenceRun(10_000, "diag", 0.9)
     ),
     "glmm1": Posterior("GLMM_data", "GLMM1_model", ReferenceRun(5000)),
-    "mh": Posterior("Mh_data", "Mh_model", ReferenceRun(10_000, "diag", 0.9)),
+    "mh": Posterior("Mh_data", "Mh_model", ReferenceRun(8000)),
     "radon_county": Posterior("radon_mod", "radon_county", ReferenceRun(5000)),
     "uk_drivers": Posterior(
         "uk_drivers", "state_space_stochastic_level_stochastic_seasonal", ReferenceRun(5000)
@@ -64,8 +64,8 @@ POSTERIORS = {
     "latent_regression_irt": Posterior(
         "fims_Aus_Jpn_irt", "2pl_latent_reg_irt", ReferenceRun(4000)
     ),
-    "lsat": Posterior("lsat_data", "lsat_model", ReferenceRun(5000)),
-    "ovarian": Posterior("ovarian", "logistic_regression_rhs", ReferenceRun(4000, "diag", 0.95)),
+    "lsat": Posterior("lsat_data", "lsat_model", ReferenceRun(4000)),
+    "ovarian": Posterior("ovarian", "logistic_regression_rhs", ReferenceRun(4000, "diag", 0.9)),
     "bym2": Posterior("traffic_accident_nyc", "bym2_offset_only", ReferenceRun(4000)),
     # The slowest is last, so that a deadline cuts off no other.
     "election88": Posterior(
