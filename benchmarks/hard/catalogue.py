@@ -65,8 +65,8 @@ POSTERIORS = {
         "fims_Aus_Jpn_irt", "2pl_latent_reg_irt", ReferenceRun(4000)
     ),
     "lsat": Posterior("lsat_data", "lsat_model", ReferenceRun(4000)),
-    "ovarian": Posterior("ovarian", "logistic_regression_rhs", ReferenceRun(4000, "diag", 0.9)),
-    "bym2": Posterior("traffic_accident_nyc", "bym2_offset_only", ReferenceRun(4000)),
+    "ovarian": Posterior("ovarian", "logistic_regression_rhs", ReferenceRun(3000, "diag", 0.9)),
+    "bym2": Posterior("traffic_accident_nyc", "bym2_offset_only", ReferenceRun(2500)),
     # The slowest is last, so that a deadline cuts off no other.
     "election88": Posterior(
         "election88",

@@ -18,7 +18,8 @@ from benchmarks.tables import Outcome, number, outcomes, table
 
 LARGEST_LOW_RANK = 120  # dimensions
 OUR_CAP, PEER_CAP = 300, 90  # seconds for one run
-LONG_FIRST_CALL = 30  # seconds, of which compiling is a small part
+# A first call of more seconds is not repeated. On other models, so long a call is mostly compiling.
+LONG_FIRST_CALL = {"election88": 30}
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,8 @@ def _run(plan: Plan, name: str, path: Path) -> Case:
 
     def job(task: str, library: str, cap: float, **more: list[str]) -> Job:
         usual = plan.job(f"hard.{task}.trials", library, arguments | more, seeds=1)
-        limits = {"cap": plan.cap or cap, "patience": math.inf, "long_first_call": LONG_FIRST_CALL}
-        return replace(usual, trials_race=True, **limits)
+        limits = {"cap": plan.cap or cap, "long_first_call": LONG_FIRST_CALL.get(name)}
+        return replace(usual, patience=math.inf, trials_race=True, **limits)
 
     ours = Outcome(plan.runner.run([job("ours", "jmcmc", OUR_CAP)]))
     adaptations = ["low_rank", "diag"] if models.dimension(name) <= LARGEST_LOW_RANK else ["diag"]
