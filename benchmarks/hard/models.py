@@ -364,11 +364,12 @@ def uk_drivers(data: Arrays) -> Model:
 
     def logdensity(p: Position) -> jax.Array:
         sigma = jnp.exp(p["sigma_raw"]).cumsum()
+        totals = jnp.append(0, p["seasonal"].cumsum())
         mean = p["mu"] + p["seasonal"] + p["beta"] * data["x"] + p["lambda"] * data["w"]
         return (
             _normal(p["sigma_raw"])
             + stats.t.logpdf(sigma, 4).sum()
-            + _normal(jnp.convolve(p["seasonal"], jnp.ones(12), "valid"), 0, sigma[0])
+            + _normal(totals[12:] - totals[:-12], 0, sigma[0])
             + _normal(jnp.diff(p["mu"]), 0, sigma[1])
             + _normal(y, mean, sigma[2])
         )
