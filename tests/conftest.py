@@ -1,12 +1,30 @@
 import contextlib
 import gc
+import sys
 
 import jax
 import pytest
 from hypothesis import settings
 
+from jmcmc.core.scans import stable_scan
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Under `jax_scan3` the tests' own loops would be wrong. jmcmc's must look after themselves."""
+
+    def stable_in_tests(loop):
+        def call(*arguments, **options):
+            is_own = sys._getframe(1).f_globals["__name__"].startswith(("tests.", "examples."))
+            return (stable_scan()(loop) if is_own else loop)(*arguments, **options)
+
+        return call
+
+    if getattr(jax.config, "jax_scan3", False):
+        for name in ("scan", "fori_loop", "map"):
+            setattr(jax.lax, name, stable_in_tests(getattr(jax.lax, name)))
 
 
 def pytest_collection_finish():
