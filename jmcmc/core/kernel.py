@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core import random
+from jmcmc.core import caches, random
 from jmcmc.core.blackbox import boxes_in
 from jmcmc.core.fingerprint import digest
 from jmcmc.core.model import declared_support
@@ -35,6 +35,7 @@ class Kernel(Frozen):
     @stable_scan()
     def init(self, position: PyTree) -> State:
         """The state of a chain that starts at `position`."""
+        caches.trim()
         kernel, position = self.bind(as_arrays(position, "The position"))
         state = kernel._run(_start, position)
         check_start(kernel.target, position, state)

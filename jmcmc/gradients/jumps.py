@@ -150,8 +150,9 @@ class _Search(NamedTuple):
             widened = last._replace(ends=last.ends + 8 * grain * jnp.array([-1, 1], grain.dtype))
             moved = self._moved(lines, entries, widened, isolated) | (summed & ~isolated).any()
         if Source.SOLVER in self.marked.sources:
-            small = (~isolated | (last.jump < _SOLVER_JUMP * spread[entries])).all()
-            moved &= ~(small & self._is_solver_error(everywhere, moved.any() & small))
+            largest = jnp.where(isolated, last.jump / spread[entries], 0).max()
+            small = (largest < _SOLVER_JUMP) & ~summed.any()
+            moved &= ~self._is_solver_error(everywhere, largest * spread, moved.any() & small)
         return moved
 
     def _map(self, function: Callable[..., Any], calls: int, lines: Lines, *rest: Any) -> Any:
@@ -254,7 +255,7 @@ class _Search(NamedTuple):
         gone = (found[:, 1:] < _EQUAL * height).reshape(len(found), 2, 2, -1).all(2).any(1)
         return (isolated & (gone | crowded)).any(1)
 
-    def _is_solver_error(self, lines: Lines, wanted: jax.Array) -> jax.Array:
+    def _is_solver_error(self, lines: Lines, largest: jax.Array, wanted: jax.Array) -> jax.Array:
         """For each leaf, whether the jumps that it takes past the draws add up to very little."""
 
         def adds_little(nudged: Model) -> jax.Array:
@@ -267,7 +268,9 @@ class _Search(NamedTuple):
                     return self._read(line, shifted * NUDGE * self.carried, model)
 
                 before, after, smooth = guided(read, (0, 1, 0))(jnp.array([False, True, True]))
-                return jnp.nan_to_num(jnp.stack([after - smooth, abs(smooth - before)]))
+                # A gap far above any jump is the solver failing on steps that are not its own.
+                gaps = jnp.where(abs(after - smooth) < 2 * largest, after - smooth, 0)
+                return jnp.nan_to_num(jnp.stack([gaps, abs(after - before)]))
 
             jumped, changed = self._map(changes, 3, lines).sum(0)
             return (abs(jumped) <= _SOLVER_SUM * changed).all() & changed.any()

@@ -263,11 +263,33 @@ def test_a_kink_in_the_slope_spoils_the_third_derivative():
     assert search(third, 1, lambda x, t: 0.0, SMOOTH["kink in the slope"])
 
 
-def test_a_step_in_a_while_loop_is_no_solvers_error():
+@pytest.mark.parametrize(("slope", "step"), [(100, 0.4), (0, 0.005)])
+def test_steps_in_a_while_loop_are_no_solvers_error(slope, step):
     def f(x, t):
-        return 100 * x[0] + jax.lax.while_loop(lambda y: y < x[0] / t, jnp.exp, 0.3)
+        return slope * x[0] + jax.lax.while_loop(lambda y: y < x[0] / t, lambda y: y + step, 0.0)
 
     assert search(jumps.f_jumps, 1, lambda x, t: 0.0, f)
+
+
+@pytest.mark.slow
+def test_an_adaptive_solver_is_no_step():
+    diffrax = pytest.importorskip("diffrax")
+    times = np.arange(1.0, 11.0)
+    log_counts = np.log([2.2, 4.4, 9.4, 15.6, 22.1, 31.4, 39.8, 41.4, 36.2, 34.8])
+
+    def logdensity(x, t):
+        rate, capacity = 0.82 + 0.06 * x[0], 35 + 6 * x[1]
+        solution = diffrax.diffeqsolve(
+            diffrax.ODETerm(lambda _, y, __: t * rate * (1 - jnp.exp(y) / capacity)),
+            *(diffrax.Tsit5(), 0.0, 10.0, 0.5, 0.0),
+            saveat=diffrax.SaveAt(ts=times),
+            stepsize_controller=diffrax.PIDController(rtol=1e-4, atol=1e-4),
+            max_steps=64,
+            throw=False,
+        )
+        return stats.norm.logpdf(log_counts, solution.ys, 0.1).sum()
+
+    assert not search(jumps.density_jumps, 1, logdensity)
 
 
 def test_a_smooth_callback_is_no_step():
