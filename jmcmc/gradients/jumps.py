@@ -165,7 +165,9 @@ class _Search(NamedTuple):
         position, term = line.at(model.target, fraction.astype(line.starts.dtype))
         (values,) = evaluate(self.marked, *jax.tree.leaves((model, position)))
         if self.vanished is not None:
-            values = jnp.maximum(values + term, self.vanished)
+            # A solver fails at scattered points. `boundaries` tells those from a bound.
+            floor = np.nan if Source.SOLVER in self.marked.sources else self.vanished
+            values = jnp.where(values + term < self.vanished, floor, values + term)
         return jnp.where(jnp.isfinite(values) & (term < np.inf), values, np.nan)
 
     def _bracket(self, line: Lines, ends: jax.Array, entry: Any = None) -> _Bracket:

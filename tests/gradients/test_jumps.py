@@ -283,13 +283,16 @@ def test_an_adaptive_solver_is_no_step():
             diffrax.ODETerm(lambda _, y, __: t * rate * (1 - jnp.exp(y) / capacity)),
             *(diffrax.Tsit5(), 0.0, 10.0, 0.5, 0.0),
             saveat=diffrax.SaveAt(ts=times),
-            stepsize_controller=diffrax.PIDController(rtol=1e-4, atol=1e-4),
+            stepsize_controller=diffrax.PIDController(rtol=3e-4, atol=3e-4),
             max_steps=64,
             throw=False,
         )
         return stats.norm.logpdf(log_counts, solution.ys, 0.1).sum()
 
-    assert not search(jumps.density_jumps, 1, logdensity)
+    def either(*arguments):  # At this tolerance, some solves also fail by rounding.
+        return jumps.density_jumps(*arguments) | boundaries.moving_bounds(*arguments)
+
+    assert not search(either, 1, logdensity)
 
 
 def test_a_smooth_callback_is_no_step():
