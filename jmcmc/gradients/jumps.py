@@ -249,12 +249,13 @@ class _Search(NamedTuple):
             )
             return jnp.where(jnp.isnan(found.values).any(1), np.nan, abs(found.gaps).max(1))
 
-        # The large nudge is for a jump that moves slowly.
-        sizes, height = (0, NUDGE, -NUDGE, 1, -1), brackets.jump
+        # The large nudge is for a jump that moves slowly. It could make a solver raise.
+        large = () if Source.SOLVER in self.marked.sources else (1, -1)
+        sizes, height = (0, NUDGE, -NUDGE, *large), brackets.jump
         found = under_nudges(heights, self.model, self.varied, sizes, isolated.any(), height)
         crowded = abs(found[:, 0] - height) > height / 2
         # A jump whose height is nudged to nothing in one direction has not moved.
-        gone = (found[:, 1:] < _EQUAL * height).reshape(len(found), 2, 2, -1).all(2).any(1)
+        gone = (found[:, 1:] < _EQUAL * height).reshape(len(found), -1, 2, len(height)).all(2).any(1)
         return (isolated & (gone | crowded)).any(1)
 
     def _is_solver_error(self, lines: Lines, largest: jax.Array, wanted: jax.Array) -> jax.Array:

@@ -274,8 +274,8 @@ def test_steps_in_a_while_loop_are_no_solvers_error(slope, step):
 @pytest.mark.slow
 def test_an_adaptive_solver_is_no_step():
     diffrax = pytest.importorskip("diffrax")
-    times = np.arange(1.0, 11.0)
-    log_counts = np.log([2.2, 4.4, 9.4, 15.6, 22.1, 31.4, 39.8, 41.4, 36.2, 34.8])
+    times = jnp.arange(1.0, 11.0)
+    log_counts = jnp.log(jnp.array([2.2, 4.4, 9.4, 15.6, 22.1, 31.4, 39.8, 41.4, 36.2, 34.8]))
 
     def logdensity(x, t):
         rate, capacity = 0.82 + 0.06 * x[0], 35 + 6 * x[1]
