@@ -15,18 +15,16 @@ from jmcmc.gradients.lines import NUDGE, Lines, Model, under_nudges
 
 _LINES = 64
 _HALVINGS = 16
-# Past a bound the density is still zero this much further on. Where a solver failed, it is not.
-_BEYOND = 2.0**-8
 _FEWEST_NEIGHBOURS, _MOST_NEIGHBOURS = 256, 4096
 
 
 def moving_bounds(model: Model, lines: Lines, varied: Sequence[int], transport: bool) -> jax.Array:
     """For each of the `varied` leaves, whether it moves a place where the density vanishes."""
     lines = lines.spaced(_LINES)
-    marks = jnp.outer(np.array([0, 1, 1 + _BEYOND]), np.ones(_LINES)).astype(lines.starts.dtype)
-    at_start, at_end, beyond = jax.lax.map(lambda row: lines.heights(model.target, row), marks)
+    ends = jnp.arange(2, dtype=lines.starts.dtype)[:, None] * jnp.ones(_LINES, lines.starts.dtype)
+    at_start, at_end = jax.lax.map(lambda end: lines.heights(model.target, end), ends)
     negligible, vanished = lines.levels(at_start)
-    fallen = ~(at_end > vanished) & ~(beyond > vanished)
+    fallen = ~(at_end > vanished)
 
     def halve(_: Any, bracket: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         inner, outer, inside = bracket
@@ -34,8 +32,7 @@ def moving_bounds(model: Model, lines: Lines, varied: Sequence[int], transport: 
         middle = lines.heights(model.target, half)
         return jax.vmap(select)(middle > vanished, (half, outer, middle), (inner, half, inside))
 
-    whole = marks[0], marks[1], at_start
-    _, outer, inside = jax.lax.fori_loop(0, fallen.any() * _HALVINGS, halve, whole)
+    _, outer, inside = jax.lax.fori_loop(0, fallen.any() * _HALVINGS, halve, (*ends, at_start))
     bounds = fallen & (inside > negligible) & (inside < np.inf)
 
     def revives(nudged: Model) -> jax.Array:

@@ -109,7 +109,7 @@ def mark(closed: core.ClosedJaxpr, inputs: Sequence[Source]) -> Marked:
     def read(atoms: Sequence[Any]) -> list[Source]:
         return [NOTHING if isinstance(a, core.Literal) else sources.get(a, NOTHING) for a in atoms]
 
-    suspects = {}
+    suspects: dict[int, list[Marked]] = {}
     for number, equation in enumerate(closed.jaxpr.eqns):
         operands = read(equation.invars)
         if not any(operands):
@@ -189,7 +189,8 @@ def _is_continuous(equation: core.JaxprEqn) -> bool:
     if name == "sort":
         return len(equation.invars) == 1
     if name in _CUT:
-        return not jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.complexfloating)
+        result: Any = equation.outvars[0].aval
+        return not jnp.issubdtype(result.dtype, jnp.complexfloating)
     return name in _CONTINUOUS
 
 

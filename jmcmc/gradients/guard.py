@@ -151,7 +151,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, check: _Check) -> A
         faults = _faults(list(operands[1:]), check._replace(batch_axes=()), varied)
         factors = jnp.where(faults.any(0), np.nan, 0)
         terms = [step.sum().real * factor for step, factor in zip(steps, factors, strict=True)]
-        return jnp.append(faults.any(1), True), sum(terms).astype(zero.dtype)
+        return jnp.append(faults.any(1), True), jnp.asarray(sum(terms), zero.dtype)
 
     for axes in check.batch_axes:
         spoil = jax.vmap(spoil, (axes, tuple(axes[1 + n] for n in varied)))

@@ -165,7 +165,7 @@ class _Search(NamedTuple):
         position, term = line.at(model.target, fraction.astype(line.starts.dtype))
         (values,) = evaluate(self.marked, *jax.tree.leaves((model, position)))
         if self.vanished is not None:
-            # A solver fails at scattered points. `boundaries` tells those from a bound.
+            # A solver may fail at rare points. `boundaries` finds a region of failures.
             floor = np.nan if Source.SOLVER in self.marked.sources else self.vanished
             values = jnp.where(values + term < self.vanished, floor, values + term)
         return jnp.where(jnp.isfinite(values) & (term < np.inf), values, np.nan)
@@ -195,7 +195,7 @@ class _Search(NamedTuple):
             likeliest, 4, lines, lengths.astype(lines.starts.dtype)
         )
         chosen = jax.lax.top_k(brackets.evenness, _BISECTED)[1]
-        return *take((lines, entries, brackets), chosen), jnp.nanstd(values, 0)
+        return take(lines, chosen), entries[chosen], take(brackets, chosen), jnp.nanstd(values, 0)
 
     def _bisect(
         self, lines: Lines, entries: jax.Array, first: _Bracket
@@ -255,7 +255,9 @@ class _Search(NamedTuple):
         found = under_nudges(heights, self.model, self.varied, sizes, isolated.any(), height)
         crowded = abs(found[:, 0] - height) > height / 2
         # A jump whose height is nudged to nothing in one direction has not moved.
-        gone = (found[:, 1:] < _EQUAL * height).reshape(len(found), -1, 2, len(height)).all(2).any(1)
+        gone = (
+            (found[:, 1:] < _EQUAL * height).reshape(len(found), -1, 2, len(height)).all(2).any(1)
+        )
         return (isolated & (gone | crowded)).any(1)
 
     def _is_solver_error(self, lines: Lines, largest: jax.Array, wanted: jax.Array) -> jax.Array:

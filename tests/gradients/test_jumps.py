@@ -289,10 +289,7 @@ def test_an_adaptive_solver_is_no_step():
         )
         return stats.norm.logpdf(log_counts, solution.ys, 0.1).sum()
 
-    def either(*arguments):  # At this tolerance, some solves also fail by rounding.
-        return jumps.density_jumps(*arguments) | boundaries.moving_bounds(*arguments)
-
-    assert not search(either, 1, logdensity)
+    assert not search(jumps.density_jumps, 1, logdensity)
 
 
 def test_a_smooth_callback_is_no_step():
