@@ -103,7 +103,7 @@ class _Reader:
         if primitive is not None and not jaxprs.is_array_function(equation):
             # It holds Python functions, which are new at each trace and may read anything.
             self.has_custom_rules = True
-            yield type(primitive), self.parameter(jaxprs.callee(equation))
+            yield self.parameter((type(primitive), jaxprs.callee(equation)))
             return
         rules = _RULES.get(equation.primitive.name, ())
         for option, value in equation.params.items():

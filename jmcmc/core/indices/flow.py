@@ -96,7 +96,8 @@ class _Flow:
         if name in ("scan", "cond", "while"):
             return getattr(self, f"_{name}")(equation, given, path)
         results = self._operation(equation, given)
-        site, columns = self.sites.get(path), {}
+        site = self.sites.get(path)
+        columns: dict[int, Any] = {}
         if site is not None:
             columns, sources = _starts(equation, given)
             # A library may lean on JAX's clamping, but not to read past the user's own indices.
