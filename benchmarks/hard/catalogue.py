@@ -45,7 +45,7 @@ POSTERIORS = {
     ),
     "prophet": Posterior("rstan_downloads", "prophet", ReferenceRun(5000, "low_rank")),
     "rats": Posterior("rats_data", "rats_model", ReferenceRun(10_000)),
-    "accel_gp": Posterior("mcycle_gp", "accel_gp", ReferenceRun(4000, "low_rank", 0.99)),
+    "accel_gp": Posterior("mcycle_gp", "accel_gp", ReferenceRun(3000, "diag", 0.99)),
     "radon_centred": Posterior(
         "radon_mn",
         "radon_hierarchical_intercept_centered",
