@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import static
+from jmcmc.core.pytree import Frozen, static
 from jmcmc.gradients.jackknife import Jackknife, group_edges
 from jmcmc.samplers.replicas import Record, Replicas
 from jmcmc.samplers.tempered import Tempered
@@ -30,7 +30,7 @@ class Bridged(Tempered):
         """With the parts that the jackknife will cut each chain into."""
         parts = max((len(group_edges(chains, draws)) - 1) // chains, 1)
         fields = {**vars(tempered), "steps": np.float32(draws * thin), "parts_of_run": parts}
-        return object.__new__(cls).replace(**fields)
+        return Frozen.replace(object.__new__(cls), **fields)
 
     def measure(self, replicas: Replicas, record: Record | None) -> dict[str, jax.Array]:
         excess = replicas.target - replicas.base

@@ -164,9 +164,9 @@ class Estimate(Frozen):
 
 
 def reported(estimate: Estimate) -> Estimate:
-    """`estimate`, after warning the caller's caller of any doubt that is known."""
+    """`estimate`, after warning of any known doubt, at the line that made the public call."""
     if not is_traced(ok := estimate.ok) and not np.all(ok):
-        warnings.warn(" ".join(frozen(estimate).problems), EstimateWarning, stacklevel=3)
+        warnings.warn(" ".join(frozen(estimate).problems), EstimateWarning, stacklevel=4)
     return estimate
 
 
