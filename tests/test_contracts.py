@@ -108,6 +108,8 @@ def test_kernels_run_under_shard_map():
     program = """
 import jax
 jax.config.update("jax_num_cpu_devices", 2)
+if hasattr(jax.config, "jax_scan3"):
+    jax.config.update("jax_scan3", False)  # This program has a scan of its own.
 import numpy as np
 from tests.test_contracts import CASES, kernel_of
 
