@@ -23,8 +23,7 @@ class Fault(enum.IntFlag):
     BAD_WEIGHTS = enum.auto()
     BAD_PROPOSAL_DENSITY = enum.auto()
     IMPOSSIBLE = enum.auto()
-    MISTRANSLATED = enum.auto()
-    BAD_REFERENCE = enum.auto()
+    BAD_REFERENCE = 2048  # Checkpoints store these bits, so 1024 stays unused.
 
     def when(self, condition: Any) -> jax.Array:
         """This bit where `condition` holds, and zero elsewhere."""

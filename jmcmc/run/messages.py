@@ -42,10 +42,6 @@ _SENTENCES = {
         "Chain {chain} reached a position whose log-density is not finite. A Conditional or a "
         "RatioMetropolis disagrees with the log-density: see jm.testing.check_conditionals."
     ),
-    "MISTRANSLATED": (
-        "The fused engine's log-densities differ from JAX's, in chain {chain} among others. "
-        'Use engine="scan", and please report this.'
-    ),
     "NAN_PROPOSAL": (
         "The log-density or log ratio was NaN in {count:,.0f} steps ({share:.2%}){witness}. Those "
         "proposals were rejected, which is right only if they are impossible. If they are, say so "
