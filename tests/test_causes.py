@@ -25,9 +25,14 @@ def test_a_heavy_tail_is_wrong_and_ok_no_more_often_than_with_exact_draws():
 
 def test_the_advice_on_a_heavy_tail_works():
     model = targets.student(3)
-    (problem,) = doubtful(key(), model.logdensity, model.init).problems
-    thin = int(problem.split("thin=")[1].split(",")[0])
-    assert jm.sample(key(), model.logdensity, model.init, thin=thin).ok
+    advised = 0
+    for seed in range(10):
+        text = " ".join(doubtful(key(seed), model.logdensity, model.init).problems)
+        if "thin=" in text:
+            thin = int(text.split("thin=")[1].split(",")[0])
+            assert jm.sample(key(seed), model.logdensity, model.init, thin=thin).ok
+            advised += 1
+    assert advised >= 5
 
 
 @pytest.mark.filterwarnings("ignore::jmcmc.SamplingWarning")

@@ -15,8 +15,11 @@ def job(family, dtype):
 
 @functools.cache
 def expected(family, dtype):
+    plain = jax.vmap(FAMILIES[family], (None, 0))
+    # The t's derivative cancels, and XLA's own rewrites move it by more than the tolerance.
+    plain = plain if family == "special_functions" else jax.jit(plain)
     with jax.default_device(jax.devices("cpu")[0]):
-        results = jax.jit(jax.vmap(FAMILIES[family], (None, 0)))(*arguments(dtype))
+        results = plain(*arguments(dtype))
     return jax.tree.map(lambda x: x[:, None], results)
 
 

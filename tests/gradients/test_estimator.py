@@ -9,6 +9,7 @@ from hypothesis import strategies
 from scipy import stats
 
 import jmcmc as jm
+from jmcmc.core.scans import stable_scan
 from jmcmc.core.staging import stage
 from jmcmc.core.target import bind_target
 from jmcmc.gradients import reweight
@@ -65,6 +66,7 @@ def test_groups_cover_the_draws_and_respect_chains(chains, draws):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("room", [1, 2, 7, 1000])
+@stable_scan()
 def test_batching_changes_no_sum(room):
     values, edges = np.arange(23, dtype=np.float32) ** 2, np.array([0, 5, 16, 23])
 

@@ -173,7 +173,7 @@ def _heavy_tail(xp: Any, evidence: Evidence) -> Check:
     needed = xp.minimum(_NEARLY_INDEPENDENT * total, _ESS_FOR_HEAVY_TAILS)
     failed = heavy & (ess < needed) & (_sd_error(xp, stats) > _HEAVY_SD_ERROR)
     worst = _highest(xp, 1 / ess, failed)
-    thin = xp.ceil(2 * total / ess[worst] * evidence.steps / evidence.draws)
+    thin = xp.ceil(4 * total / ess[worst] * evidence.steps / evidence.draws)
     details = {"ess": ess[worst], "needed": needed, "count": failed.sum(), "thin": thin}
     return check("heavy tail", DOUBTFUL, failed.any(), quantity=worst, **details)
 
