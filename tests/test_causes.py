@@ -41,6 +41,7 @@ def test_starts_that_cover_two_modes_find_both():
     assert not verdicts(targets.Case(targets.two_modes(20)), 100, 0).ok.any()
 
 
+@pytest.mark.slow
 def test_starts_that_cover_two_modes_find_both_under_vmap_among_many_coordinates():
     def logdensity(x):
         first = jax.nn.logsumexp(stats.norm.logpdf(x[0], np.array([-7.0, 13])))

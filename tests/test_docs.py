@@ -17,6 +17,7 @@ every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 @every_page
+@pytest.mark.slow
 def test_its_code_runs(page):
     names = {"__name__": "manual"}
     for block in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
@@ -29,6 +30,7 @@ def test_its_links_lead_to_files(page):
         assert (page.parent / link).exists(), link
 
 
+@pytest.mark.slow
 def test_the_docstring_examples_run():
     files = [path for path in (ROOT / "jmcmc").rglob("*.py") if ">>> " in path.read_text()]
     assert files

@@ -166,6 +166,7 @@ def two_modes(log_weight, wide):
     )
 
 
+@pytest.mark.slow
 def test_only_chains_in_modes_of_negligible_mass_are_restarted():
     negligible = two_modes(jnp.full(8, -5.0), jnp.ones(8))
     assert negligible.ok and "restarted" in negligible.summary()

@@ -92,6 +92,7 @@ def test_an_effect_that_the_data_leave_no_doubt_about_is_ok():
 
 
 @pytest.mark.parametrize("gap, size", [(4, 300), (7, 30), (30, 30)])
+@pytest.mark.slow
 def test_labels_of_separate_clusters_are_certain(gap, size):
     y = np.random.default_rng(0).normal(size=size) + gap * (np.arange(size) % 3 == 0)
 

@@ -190,6 +190,7 @@ def test_libraries_are_checked_only_for_the_user_s_own_indices():
 
 
 @stable_scan()
+@pytest.mark.slow
 def test_traced_groups_out_of_range_give_a_run_that_is_not_ok():
     run = jax.jit(jax.vmap(lambda groups: jm.sample(key(), model(groups), EFFECT, engine="scan")))
     results = run(np.stack([GROUP, GROUP + 1]))

@@ -249,6 +249,7 @@ def test_a_planted_wrong_colouring_is_caught(monkeypatch):
         check_paths(lambda z: TABLE[z[:-1], z[1:]].sum())
 
 
+@pytest.mark.slow
 def test_tempered_rungs_and_gibbs_blocks_stay_local():
     def logdensity(p):  # The labels sum out, and leave m ~ N(0.5, 1).
         return (

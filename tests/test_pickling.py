@@ -151,9 +151,9 @@ def test_a_program_from_another_jax_is_refused(result):
 
 def conditional():
     def logdensity(p):
-        return gamma(p["rate"]) + stats.gamma.logpdf(p["x"], 2, scale=1 / p["rate"])
+        return gamma(p["rate"]) + stats.gamma.logpdf(p["x"], 2, scale=1 / (1 + p["rate"]))
 
-    exact = jm.Conditional(lambda k, p: jax.random.gamma(k, 2.0) / p["rate"])
+    exact = jm.Conditional(lambda k, p: jax.random.gamma(k, 2.0) / (1 + p["rate"]))
     sampler = jm.Gibbs({"rate": jm.Slice(), "x": exact})
     return logdensity, {"rate": 1.0, "x": 1.0}, sampler, jm.positive
 

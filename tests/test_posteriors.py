@@ -28,6 +28,7 @@ def assert_right(name, seeds, sampler=None, **options):
 
 
 @pytest.mark.parametrize("name", models.NAMES)
+@pytest.mark.slow
 def test_the_default_sampler_from_a_plain_start(name):
     assert assert_right(name, seeds=5).engine == "fused"
 

@@ -111,6 +111,7 @@ def test_permutations_of_every_size_beside_a_continuous_leaf():
     assert_mean(draws["x"], 0.5, 0.1)
 
 
+@pytest.mark.slow
 def test_every_support_in_one_posterior():
     def logdensity(p):
         return (

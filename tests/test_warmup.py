@@ -65,6 +65,7 @@ def test_a_low_rank_metric_finds_loose_and_stiff_directions_in_high_dimension():
     assert result.info.steps.mean() < 30, "a diagonal metric would need hundreds"
 
 
+@pytest.mark.slow
 def test_a_large_dense_metric_is_pieced_together_from_windows_shorter_than_it():
     size = 400
     rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(size, size)))[0]
@@ -126,6 +127,7 @@ def test_settings_given_are_kept_and_the_rest_are_tuned():
     assert fixed_count.steps == 3 and fixed_count.metric.scale == pytest.approx([5, 5], rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_tuned_kernel_is_pure_and_a_pytree():
     sampler = jm.Gibbs({"a": jm.Metropolis(), "b": jm.Mixture(jm.Slice(), jm.NUTS())})
     init = {"a": 1.0, "b": [0.0, 0.0]}

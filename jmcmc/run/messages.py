@@ -111,8 +111,8 @@ _SENTENCES = {
     "heavy tail": (
         "{quantity} has heavy tails ({count} such in all), which the sampler explores slowly: its "
         "effective sample size is {ess:.0f}, and its sd needs {needed:.0f}. The sd may be well "
-        "short, though central quantiles are sound. Sample with thin={thin:.0f}, or record a "
-        "bounded or log-scale function of it with keep=."
+        "short, though central quantiles are sound. Sample with thin={thin:.0f}, reparameterise, "
+        "or record a bounded or log-scale function of it with keep=."
     ),
     "blocked": (
         "{entry} never changed, and every change to it alone is impossible, as under a fixed sum. "

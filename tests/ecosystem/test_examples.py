@@ -33,6 +33,7 @@ def moments(values, log_weights):
     return mean, np.average((values - mean) ** 2, weights=weights) ** 0.5
 
 
+@pytest.mark.slow
 def test_the_schools_match_quadrature():
     result = numpyro_schools.main()
     effects, errors = numpyro_schools.effects, numpyro_schools.errors

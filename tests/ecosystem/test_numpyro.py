@@ -21,6 +21,7 @@ def flat(name, constraint, *shape):
     return sample(name, dist.ImproperUniform(constraint, (), shape))
 
 
+@pytest.mark.slow
 def test_draws_follow_a_model_with_moving_bounds_matrices_and_discrete_sites():
     scale = np.array([[2.0, 0.5], [0.5, 1.0]])
 
@@ -188,6 +189,7 @@ def test_starts_lie_apart_but_not_far_down_a_cliff():
     assert starts(10.0).max() < 0.75 and starts(10.0).min() < -1.8
 
 
+@pytest.mark.slow
 def test_new_data_compiles_nothing_and_gives_its_own_posterior(compilations):
     def model(y, shape=2):
         rate = sample("rate", dist.Gamma(shape, 1))

@@ -153,6 +153,7 @@ def heading(prior, centre):
     [(dist.VonMises(0.0, 1e-6), np.pi), (dist.Uniform(0, 2 * np.pi), 0.0)],
     ids=["circular", "uniform"],
 )
+@pytest.mark.slow
 def test_a_heading_at_the_seam_is_sampled_on_both_sides(prior, seam):
     model, exact = heading(prior, seam + 0.04)
     beyond = exact.cdf(seam + 1) - exact.cdf(seam)

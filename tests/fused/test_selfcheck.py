@@ -70,6 +70,7 @@ def poisson(rate):
     return stats.poisson.logpmf(1e5, rate)
 
 
+@pytest.mark.slow
 def test_large_terms_that_cancel_are_no_mistranslation(tmp_path):
     options = {"support": jm.positive}
     stored = jm.sample(key(), poisson, 1e5, checkpoint=tmp_path / "run", **options)

@@ -76,6 +76,7 @@ def test_second_derivatives_through_a_scan_of_vmapped_estimates():
 
 
 @SHORT_RUNS
+@pytest.mark.slow
 def test_a_training_step_is_traced_once_and_follows_its_support():
     def mean(low, key, init, **options):
         def draw(key, position):
@@ -143,6 +144,7 @@ def test_transport_is_right_at_second_order_in_reverse():
     agrees(forward, 6, 0.5)
 
 
+@pytest.mark.slow
 def test_invalid_draws_raise_under_grad_and_are_nan_under_jit():
     def mean(offset):
         support = jm.discrete([0, 1])

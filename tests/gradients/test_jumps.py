@@ -244,6 +244,7 @@ def searcher(order):
 
 
 @pytest.mark.parametrize("name", HIDDEN)
+@pytest.mark.slow
 def test_no_step_is_too_small_or_too_strange(name):
     assert searcher(0)(name)
 

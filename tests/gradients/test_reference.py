@@ -33,6 +33,7 @@ def check_orders(estimate, at, truths, precisions):
         )
 
 
+@pytest.mark.slow
 def test_normal():
     def moments(sd, offset):
         def f(x):
@@ -55,6 +56,7 @@ def test_mixture_weight():
     check_orders(mean, 0.3 * ONE, [-4, 0], [0.05, 0.3])
 
 
+@pytest.mark.slow
 def test_uniform_with_a_moving_bound():
     def moments(high, offset):
         def f(x):
@@ -78,6 +80,7 @@ def ising(function, beta, offset):
     return function(lambda s: -beta * (energy(s) + offset), np.ones((4, 4), int), **options)
 
 
+@pytest.mark.slow
 def test_ising_energy():
     def mean(beta, offset):
         function = functools.partial(jm.expectation, KEY, lambda s: energy(s) + offset)

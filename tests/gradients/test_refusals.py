@@ -25,6 +25,7 @@ def test_a_table_of_levels_in_the_density():
         jm.derivative(mean)(0.3 * ONE)
 
 
+@pytest.mark.slow
 def test_a_kink_spoils_only_the_second_derivative():
     def excess(cut):  # Its slope is minus the chance of passing the cut.
         return gamma(ONE, f=lambda x: jax.nn.relu(x - cut))

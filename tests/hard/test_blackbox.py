@@ -93,6 +93,7 @@ def test_never_called_off_the_support_under_vmap():
     assert states.info.accepted.any() and min(GAMMA.seen) > 0
 
 
+@pytest.mark.slow
 def test_fitted_leaps_leave_a_skewed_target_invariant():
     def logdensity(p):
         return (

@@ -102,6 +102,7 @@ def test_a_resume_that_forgets_the_state_is_caught(tmp_path, whole, monkeypatch)
         model.assert_same_draws(model.sample(checkpoint=tmp_path), whole)
 
 
+@pytest.mark.slow
 def test_killed_processes_resume_to_the_same_bits(tmp_path):
     assert sum(benchmark.kills(tmp_path, 2, [signal.SIGKILL, signal.SIGTERM]).values()) == 2
 

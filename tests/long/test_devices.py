@@ -45,6 +45,7 @@ def finish(*processes):
 
 
 @pytest.mark.skipif(jax.device_count() == 4, reason="this is the subprocess")
+@pytest.mark.slow
 def test_on_virtual_devices():
     (output,) = finish(start("pytest", "-q", __file__, "-k", "sharded", devices=4))
     assert "passed" in output and "skipped" not in output

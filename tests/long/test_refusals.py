@@ -2,7 +2,8 @@
 
 import shutil
 
-import filelock
+import filelockimport zipfile
+
 import jax
 import numpy as np
 import pytest
@@ -67,7 +68,12 @@ def test_the_same_run_written_another_way(run):
 
 def flip(path):
     damaged = bytearray(path.read_bytes())
-    damaged[len(damaged) // 2] ^= 1
+    place = len(damaged) // 2
+    if path.suffix == ".npz":  # Its middle may be a zip header's time stamp, which nothing reads.
+        with zipfile.ZipFile(path) as archive:
+            member = max(map(archive.read, archive.namelist()), key=len)
+        place = damaged.index(member) + len(member) // 2
+    damaged[place] ^= 1
     path.write_bytes(damaged)
 
 

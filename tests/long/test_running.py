@@ -42,6 +42,7 @@ def test_errors_stay_right_after_an_extension():
     np.testing.assert_allclose(np.mean(running.statistics(state).mcse ** 2), 1 / 8000, rtol=0.2)
 
 
+@pytest.mark.slow
 def test_1e8_steps_in_float32():
     def logdensity(x):  # 100 + Gamma(3)
         return jnp.where(x > 100, 2 * jnp.log(x - 100) - (x - 100), -np.inf)

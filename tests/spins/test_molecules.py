@@ -84,6 +84,7 @@ def test_bad_moves_are_refused(make, message):
     ("temperature", "density", "energy", "pressure"),
     [(0.85, 0.776, -5.5121, 0.007), (0.9, 0.82, -5.7456, 0.824)],
 )
+@pytest.mark.slow
 def test_the_fluid_has_nist_s_energy_and_pressure(temperature, density, energy, pressure):
     """These runs are too short to be `ok`, but their errors still resolve the tail corrections."""
     fluid = lennard_jones.Fluid(temperature, density)

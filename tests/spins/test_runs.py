@@ -67,6 +67,7 @@ def test_energy_and_magnetisation_read_only_the_words():
 
 
 @pytest.mark.filterwarnings("ignore::jmcmc.SamplingWarning")
+@pytest.mark.slow
 def test_a_run_makes_the_steps_of_its_kernel():
     """The run keeps its spins packed throughout, and the kernel packs them for each step."""
     model, sampler = Ising(lattice((16, 16)), 0.4, clamped={(3, 4): -1}), jm.Chromatic(packed=True)
