@@ -14,8 +14,9 @@ from jmcmc.core.target import Target
 
 _MOST_LEAVES_TRIED = 16
 _NAN_BRANCH = (
-    "Start elsewhere, mend the branch of a jnp.where that makes NaN, or use a sampler with no "
-    "gradient, such as jm.Metropolis()."
+    "A branch that is not taken can do that: in a jnp.where, or in a library's log-density at a "
+    "probability of exactly 0 or 1. Keep such values out of that branch, start elsewhere, or use "
+    "a sampler with no gradient, such as jm.Metropolis()."
 )
 _UNMASKED = " Masking the terms afterwards, as nansum and jnp.where do, leaves NaN in the gradient."
 

@@ -1,9 +1,9 @@
 """A folder that cannot be used is refused, and left as it was."""
 
 import shutil
+import zipfile
 
-import filelockimport zipfile
-
+import filelock
 import jax
 import numpy as np
 import pytest
