@@ -64,9 +64,12 @@ def test_the_gaussian_mixture_has_its_mean():
 @pytest.mark.slow
 def test_the_cipher_is_broken_though_a_short_run_doubts_it():
     with pytest.warns(jm.SamplingWarning, match="round trips"):
-        _, text = cipher.main(draws=300, engine="scan")
-    # A letter that comes once or twice may be in doubt.
-    assert (cipher.letters(text) == cipher.letters(cipher.MESSAGE)).mean() > 0.98
+        result, text = cipher.main(draws=300, engine="scan")
+    # A rare letter may be in doubt. Which ones depends on the corpus, and so on Python's version.
+    share = (cipher.letters(text) == cipher.letters(cipher.MESSAGE)).mean()
+    found = (np.asarray(result.draws).reshape(-1, 27, 1) == np.arange(27)).mean(0).argmax(1)
+    true = np.argsort(np.random.default_rng(0).permutation(27))
+    assert share > 0.98 or abs(cipher.logdensity(found) - cipher.logdensity(true)) < 1
 
 
 @pytest.mark.slow
