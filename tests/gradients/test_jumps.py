@@ -75,7 +75,7 @@ def test_a_finite_jump_in_the_density():
 CUBE = np.random.default_rng(0).random((1000, 20), np.float32)
 
 
-def search(find, theta, logdensity, f=None, support=jm.real, transport=False):
+def search(find, theta, logdensity, f=None, support=jm.real, transport=False, alone=False):
     """Whether `find` objects, given uniform draws on the unit cube."""
 
     @jax.jit
@@ -85,6 +85,9 @@ def search(find, theta, logdensity, f=None, support=jm.real, transport=False):
         model = Model(target, f and stage(lambda x: f(x, theta), draws[0]))
         leaves = jax.tree.leaves(model)
         varied = [n for n, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
+        if alone:  # Under jit a solver's own constants are traced too, and are no parameters.
+            varied = [n for n in varied if leaves[n] is theta]
+            assert varied
         return find(model, Lines.among(target, draws), varied, transport).any()
 
     return objects(theta * ONE, CUBE)
@@ -290,7 +293,7 @@ def test_an_adaptive_solver_is_no_step():
         )
         return stats.norm.logpdf(log_counts, solution.ys, 0.1).sum()
 
-    assert not search(jumps.density_jumps, 1, logdensity)
+    assert not search(jumps.density_jumps, 1, logdensity, alone=True)
 
 
 def test_a_smooth_callback_is_no_step():
