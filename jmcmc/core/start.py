@@ -120,7 +120,7 @@ def _filled(array: Any) -> np.ndarray:
     """With one of its finite values in place of the others, since that is likely to be valid."""
     array = np.asarray(array)
     finite = np.isfinite(array)
-    return np.where(finite, array, np.append(array[finite], 1)[0]).astype(array.dtype)
+    return np.where(finite, array, array[finite][0] if finite.any() else 1).astype(array.dtype)
 
 
 def _bad_leaf(target: Target, position: PyTree) -> str | None:

@@ -168,7 +168,9 @@ def _heavy_tail(xp: Any, evidence: Evidence) -> Check:
     chance = _deviate(_FALSE_TAIL, len(ess)) * _TAIL_GROWTH_NOISE / xp.sqrt(ess)
     heavy = (stats.tail_width > _WIDE_TAIL) & (stats.tail_growth > 1 + chance)
     # With no stored draws there are no quantiles, and only the kurtosis is left to go by.
-    by_moments = xp.isnan(stats.quantiles[0]) & (stats.kurtosis > _HEAVY_KURTOSIS * (1 + chance))
+    # Its noise has a long tail of its own, so the limit rises as a power of the quantities' number.
+    most = _HEAVY_KURTOSIS * (1 + chance) * len(ess) ** 0.2
+    by_moments = xp.isnan(stats.quantiles[0]) & (stats.kurtosis > most)
     heavy = ((heavy & xp.isfinite(stats.tail_width)) | by_moments) & ~evidence.integers
     needed = xp.minimum(_NEARLY_INDEPENDENT * total, _ESS_FOR_HEAVY_TAILS)
     failed = heavy & (ess < needed) & (_sd_error(xp, stats) > _HEAVY_SD_ERROR)

@@ -124,7 +124,7 @@ def survey(target: Target, states: PyTree, rare: jax.Array) -> Survey:
     chosen, asked, leaf_of = map(jnp.concatenate, zip(*rows, strict=True))
     others, moved = map(jnp.stack, zip(*movers, strict=True))
     every = jnp.concatenate([chosen, others.ravel()])
-    changes = jnp.asarray(np.append(shifts(target, example), 0), np.int32)
+    changes = jnp.asarray(np.pad(shifts(target, example), (0, 1)))
 
     def one(state: jax.Array, row: jax.Array, change: jax.Array) -> tuple[jax.Array, jax.Array]:
         position = take(states, state)
