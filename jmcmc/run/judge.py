@@ -41,7 +41,7 @@ def result(
     faults = warm.faults | setup.start.faults
     anchor = None
     if setup.chains >= diagnostics.MANY_CHAINS:
-        anchor = jax.tree.leaves(warm.anchor if keep is None else _keep_all(keep, warm.anchor))
+        anchor = jax.tree.leaves(warm.anchor if keep is None else keep_all(keep, warm.anchor))
     if running is not None and not is_traced(running):
         running = diagnostics.running.resize(running, count)
     statistics = measure.statistics(records and records[0], running, anchor, setup.ranked)
@@ -104,7 +104,7 @@ def _result(ending: Ending, plan: Plan, statistics: Any, checks: Any) -> Result:
 
 
 @jax.jit
-def _keep_all(keep: Staged, positions: PyTree) -> PyTree:
+def keep_all(keep: Staged, positions: PyTree) -> PyTree:
     return jax.vmap(keep)(positions)
 
 

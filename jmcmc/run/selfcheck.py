@@ -20,6 +20,7 @@ from jmcmc.core.staging import Staged
 from jmcmc.core.state import State
 from jmcmc.core.target import Target
 from jmcmc.run import health
+from jmcmc.run.judge import keep_all
 from jmcmc.run.keeper import Drawn
 from jmcmc.run.measure import side_by_side
 from jmcmc.run.rounding_error import nudged, with_errors
@@ -61,7 +62,7 @@ def checks(
     if not is_traced((placing, found)):
         again = place(placing, states.position, count, states.memory)[0].states
         plain = _first_chains(_of_states(placing, again))
-        plain |= {_KEEP: _keep_all(keep, positions)} if keep else {}
+        plain |= {_KEEP: keep_all(keep, positions)} if keep else {}
     wrong = _disagreements(placing, keep, positions, found, plain)
     if not is_fused:
         return (_verdict("stale", _STALE, wrong[_DENSITY]),) if _DENSITY in wrong else ()
@@ -197,11 +198,6 @@ def _on_both_engines(function: Any, target: Target, positions: PyTree) -> tuple[
     job = engines.Job(lambda target, x, _: (x, function(target, x)), target, positions, 1, 1)
     fused = jax.tree.map(lambda rows: rows[:, 0], engines.run(job)[1])
     return fused, jax.vmap(functools.partial(function, target))(positions)
-
-
-@jax.jit
-def _keep_all(keep: Staged, positions: PyTree) -> PyTree:
-    return jax.vmap(keep)(positions)
 
 
 def _first_chains(tree: PyTree) -> PyTree:
