@@ -29,7 +29,7 @@ import numpy as np
 import jmcmc as jm
 from benchmarks import synthetic
 from benchmarks.tables import table
-from jmcmc.run.checkpoint import folder, saver
+from jmcmc.run.storage import checkpoint, folder
 
 VICTIM = {"warmup": 2000, "draws": 60_000}
 
@@ -51,7 +51,7 @@ def in_child(function: str, *arguments: Any) -> subprocess.Popen:
 
 def victim(path: str) -> None:
     """Saves at every chance, so that most kills land in a write, and prints a line at each."""
-    saver._CHUNK_SECONDS, saver._SAVING_SHARE, write = 0, np.inf, folder.write
+    checkpoint._SAVE_SECONDS, checkpoint._SAVING_SHARE, write = 0, np.inf, folder.write
 
     def announced(*arguments: Any) -> None:
         write(*arguments)
@@ -107,7 +107,7 @@ def full_disk(disk: Path) -> int:
         if size > 2**30:
             raise SystemExit(f"This fills {disk}, so give a disk of its own, under 1 GiB.")
         ballast.write_bytes(bytes(size))
-        saver._CHUNK_SECONDS, saver._SAVING_SHARE = 0, np.inf
+        checkpoint._SAVE_SECONDS, checkpoint._SAVING_SHARE = 0, np.inf
         failures = 0
         while True:
             try:

@@ -107,7 +107,7 @@ def overhead() -> None:
         lines.append(
             {
                 "Model": make.__name__,
-                "Sampler": warm.result.kernel.sampler.describe(),
+                "Sampler": warm.result.kernel.sampler.traits().label,
                 "Value, ms": number(1e3 * alone),
                 "With gradient, ms": number(1e3 * both),
                 "Ratio": number(both / alone),

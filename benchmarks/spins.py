@@ -129,7 +129,7 @@ def clusters() -> None:
             jm.sample(KEY, model, start, sampler, draws=draws, thin=thin, keep=keep).ess
         )
         seconds = time.perf_counter() - began
-        print(f"  {sampler.describe()}: ESS of m and |m| {ess.round()} in {seconds:.1f} s")
+        print(f"  {sampler.traits().label}: ESS of m and |m| {ess.round()} in {seconds:.1f} s")
         return ess / seconds
 
     start = jm.sample(KEY, model, model.random, jm.SwendsenWang(), chains=2, draws=10, keep=keep)

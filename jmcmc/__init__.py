@@ -1,13 +1,14 @@
 """Markov chain Monte Carlo in JAX."""
 
-from jmcmc import diagnostics, spins, testing
+from jmcmc import adaptation, diagnostics, spins, testing
 from jmcmc.bridges import from_numpyro
 from jmcmc.core.accept import accept
+from jmcmc.core.adapter import Adapter
 from jmcmc.core.blackbox import blackbox
+from jmcmc.core.check import Check
 from jmcmc.core.errors import CheckpointError, SamplingError, SamplingWarning
 from jmcmc.core.kernel import Kernel, kernel
-from jmcmc.core.pytree import static
-from jmcmc.core.sampler import Sampler
+from jmcmc.core.sampler import Cost, Sampler, Traits
 from jmcmc.core.state import Info, State
 from jmcmc.core.support import (
     correlation_cholesky,
@@ -26,9 +27,10 @@ from jmcmc.gradients.estimate import Estimate
 from jmcmc.gradients.expectation import expectation, relative_log_normalizer
 from jmcmc.gradients.normalizer import log_normalizer
 from jmcmc.markov import FittedChain, MarkovChain
-from jmcmc.run.checkpoint.report import load
-from jmcmc.run.result import Result
+from jmcmc.pytree import static
+from jmcmc.results.result import Result
 from jmcmc.run.sample import sample, warmup
+from jmcmc.run.storage.load import load
 from jmcmc.samplers.conditional import Conditional
 from jmcmc.samplers.cycle import Cycle, Mixture
 from jmcmc.samplers.elliptical_slice import EllipticalSlice
@@ -42,7 +44,7 @@ from jmcmc.samplers.permute import Permute
 from jmcmc.samplers.proposals import Independence, MetropolisHastings
 from jmcmc.samplers.ratio import RatioMetropolis
 from jmcmc.samplers.slice import Slice
-from jmcmc.samplers.tempered import Tempered
+from jmcmc.samplers.tempering.tempered import Tempered
 from jmcmc.samplers.unconstrained import Unconstrained
 from jmcmc.spins import Chromatic, SwendsenWang
 
@@ -50,9 +52,12 @@ __all__ = [
     "HMC",
     "MALA",
     "NUTS",
+    "Adapter",
+    "Check",
     "CheckpointError",
     "Chromatic",
     "Conditional",
+    "Cost",
     "Cycle",
     "EllipticalSlice",
     "Enumerate",
@@ -78,8 +83,10 @@ __all__ = [
     "SwendsenWang",
     "Target",
     "Tempered",
+    "Traits",
     "Unconstrained",
     "accept",
+    "adaptation",
     "blackbox",
     "correlation_cholesky",
     "derivative",

@@ -7,18 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core import random
+from jmcmc.core import random, settings
+from jmcmc.core.check import DOUBTFUL
 from jmcmc.core.errors import SamplingError
 from jmcmc.core.kernel import Kernel
-from jmcmc.core.pytree import PyTree, as_arrays, entry_name, take
 from jmcmc.core.sampler import Sampler, moves
-from jmcmc.core.scans import stable_scan
-from jmcmc.run import health
+from jmcmc.diagnostics.pytrees import side_by_side
+from jmcmc.pytree import PyTree, as_arrays, entry_name, take
 from jmcmc.run.execute import run
-from jmcmc.run.measure import side_by_side
 from jmcmc.run.setup import prepare
-from jmcmc.samplers import settings
 from jmcmc.samplers.conditional import Conditional
+from jmcmc.tracing.scans import stable_scan
 
 _MOST_PAIRED = 12
 
@@ -118,21 +117,20 @@ def check_conditionals(
     more power. The other arguments are those of `jm.sample`.
     """
     setup = prepare(key, logdensity, init, sampler, support, chains, steps, "auto")
-    kernel = setup.start.kernel
-    audited = moves(kernel.sampler.begin_tuning(kernel.target, setup.example))
-    parts = [(name, part) for name, part, _ in audited if isinstance(part, Conditional)]
+    tested = moves(setup.start.kernel.tuned(setup.start.adapter).sampler)
+    parts = [(name, part) for name, part in tested if isinstance(part, Conditional)]
     if not parts or logdensity is None:
         raise ValueError("check_conditionals needs a logdensity, and a sampler with a Conditional.")
-    if unchecked := [name for name, part in parts if not part.auditing]:
+    if unchecked := [name for name, part in parts if part.mismatch is None]:
         raise ValueError(
             f"Declare the support of the integers in block {unchecked[0]} to check it."
         )
     try:
-        result = run(setup, 8, 1, None, True, False)
+        result = run(setup, 8, progress=False)
     except SamplingError as error:
         if error.result is None:
             raise
         raise AssertionError(str(error)) from None
     checks = tuple(check for check in result.checks if check.topic == "mismatch")
-    if problems := result.replace(checks=checks).sentences(health.DOUBTFUL):
+    if problems := result.replace(checks=checks).sentences(DOUBTFUL):
         raise AssertionError(" ".join(problems))

@@ -6,7 +6,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from jmcmc.core.scans import stable_scan
+from jmcmc.tracing.scans import stable_scan
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -12,6 +12,7 @@ from jax.scipy import stats
 
 import jmcmc as jm
 from examples.barker import Barker
+from jmcmc.core.adapter import missing
 from jmcmc.samplers.integer_walk import IntegerWalk
 
 WEIGHTS = np.array([0.2, 0.5, 0.3], np.float32)
@@ -161,7 +162,7 @@ class Case(NamedTuple):
     evaluations: int | None
 
     def ready(self, dtype=np.float32):
-        return tuned(self.sampler, dtype) if self.sampler.missing() else self.sampler
+        return tuned(self.sampler, dtype) if missing(self.sampler) else self.sampler
 
 
 CASES = {

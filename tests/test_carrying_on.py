@@ -25,7 +25,7 @@ START = np.zeros(2)
 def test_a_new_acceptance_and_metric_are_tuned_for(warmup):
     first = sample(START)
     second = sample(first, jm.HMC(acceptance=0.99, metric="diagonal"), warmup=warmup)
-    assert second.kernel.sampler.describe() == "HMC, diagonal metric"
+    assert second.kernel.sampler.traits().label == "HMC, diagonal metric"
     assert second.acceptance[""].mean() > 0.975 > first.acceptance[""].mean()
     third = sample(second, jm.HMC(acceptance=0.99, metric="diagonal"))
     assert (third.state.count == second.state.count + 200).all()
@@ -34,7 +34,7 @@ def test_a_new_acceptance_and_metric_are_tuned_for(warmup):
 def test_new_settings_inside_tempered_are_used():
     first = sample(START, jm.Tempered(jm.NUTS(), 3, scans=1))
     second = sample(first, jm.Tempered(jm.NUTS(max_depth=3), 3, scans=1))
-    assert second.kernel.sampler.sampler.max_depth == 3
+    assert second.kernel.sampler.samplers[0].max_depth == 3
 
 
 def test_new_settings_inside_gibbs_by_coordinate_are_used():
@@ -42,7 +42,7 @@ def test_new_settings_inside_gibbs_by_coordinate_are_used():
         return jm.Gibbs(jm.Cycle(jm.Metropolis(), jm.Metropolis(scale)))
 
     second = sample(sample(START, sampler(2.0)), sampler(0.1))
-    np.testing.assert_allclose(second.kernel.sampler.bound[0].samplers[1].scale, 0.1)
+    np.testing.assert_allclose(second.kernel.sampler.samplers[0].samplers[1].scale, 0.1)
 
 
 def test_gibbs_by_coordinate_takes_over_its_tuning():

@@ -12,8 +12,8 @@ import jmcmc as jm
 from benchmarks import synthetic
 from benchmarks.calibration.targets import lingering
 from jmcmc.core import random
-from jmcmc.run import health
-from jmcmc.run.health import mixing
+from jmcmc.core.check import DOUBTFUL, NOTABLE, Check
+from jmcmc.run.checks import mixing
 from tests.checks import assert_moments, doubtful, key
 
 
@@ -138,7 +138,7 @@ def test_a_lone_chain_is_ok_by_its_effective_size_and_not_by_luck():
 def test_exact_draws_with_heavy_tails_are_ok_and_their_rough_sd_is_noted():
     light, heavy = (autoregression(0, 0.0, skew, chains=1) for skew in (0.1, 2.0))
     assert light.ok and "standard error of about" not in light.summary()
-    assert heavy.ok and "standard error of about" in heavy.sentences(health.NOTABLE)[0]
+    assert heavy.ok and "standard error of about" in heavy.sentences(NOTABLE)[0]
 
 
 def test_short_chains_are_not_excused_where_a_few_carry_the_variance():
@@ -149,7 +149,7 @@ def test_short_chains_are_not_excused_where_a_few_carry_the_variance():
 
 
 def test_a_sentence_with_no_details_is_given_verbatim():
-    stated = health.Check(np.True_, {}, "mine", health.DOUBTFUL, sentence="x{0} and {block}")
+    stated = Check(np.True_, {}, "mine", DOUBTFUL, sentence="x{0} and {block}")
     result = autoregression(0, 0.0, chains=1).replace(checks=(stated,))
     assert result.problems == ["x{0} and {block}"]
 

@@ -11,9 +11,9 @@ from jax.ops import segment_sum
 from jax.scipy import stats
 
 import jmcmc as jm
-from jmcmc.core.indices import evaluate
-from jmcmc.core.scans import stable_scan
-from jmcmc.core.staging import stage
+from jmcmc.tracing.indices import evaluate
+from jmcmc.tracing.scans import stable_scan
+from jmcmc.tracing.staging import stage
 from tests.checks import assert_moments, key
 
 EFFECT = np.zeros(3, np.float32)

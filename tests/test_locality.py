@@ -13,9 +13,9 @@ from jax.scipy.linalg import solve_triangular
 from scipy import special
 
 import jmcmc as jm
-from jmcmc.core.scans import stable_scan
 from jmcmc.samplers import locality
 from jmcmc.samplers.locality import Locality
+from jmcmc.tracing.scans import stable_scan
 from tests.checks import assert_mean, assert_moments, doubtful, key
 
 SIZE = 64
@@ -261,8 +261,8 @@ def test_tempered_rungs_and_gibbs_blocks_stay_local():
     init, support = {"m": 1.0, "z": np.ones(16, int)}, {"z": jm.discrete([-1, 1])}
     result = jm.sample(key(), logdensity, init, sampler, support=support, draws=4000, engine="scan")
     assert_mean(result.draws["m"], 0.5, 0.15)
-    labels = result.kernel.sampler.sampler
-    assert labels.effort(result.kernel.target, jax.tree.map(np.asarray, init)) == 1 + 2
+    labels = result.kernel.sampler.samplers[0]
+    assert labels.cost(result.kernel.target, jax.tree.map(np.asarray, init), 1).evaluations == 1 + 2
 
 
 def test_a_nan_weight_is_an_error():

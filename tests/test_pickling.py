@@ -18,9 +18,9 @@ from jax import lax
 from jax.scipy import special, stats
 
 import jmcmc as jm
-from jmcmc.core import staging
-from jmcmc.core.scans import stable_scan
-from jmcmc.core.staging import stage
+from jmcmc.tracing import staging
+from jmcmc.tracing.scans import stable_scan
+from jmcmc.tracing.staging import stage
 from tests import test_staging
 from tests.checks import assert_moments, assert_trees_equal, doubtful, key
 

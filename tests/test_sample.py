@@ -10,8 +10,8 @@ import pytest
 from jax.scipy import stats
 
 import jmcmc as jm
-from jmcmc.core.staging import stage
 from jmcmc.engines import scan
+from jmcmc.tracing.staging import stage
 from tests.checks import assert_moments, assert_trees_equal, doubtful, key
 from tests.contract_cases import SMOOTH
 
@@ -82,9 +82,14 @@ def test_carrying_on_never_swaps_a_new_proposal_for_an_old_one():
     def sampler(jump):
         return jm.Gibbs(jm.Cycle(jm.Metropolis(), jm.Metropolis(propose=lambda key, x: jump - x)))
 
-    first, _ = jm.warmup(key(), lambda x: -x @ x, np.zeros(2), sampler(1.0), engine="scan")
-    second = sampler(2.0)
-    assert second.adopt(first.sampler) is second
+    def run(init, jump, **options):
+        return doubtful(key(), lambda x: -x @ x, init, sampler(jump), engine="scan", **options)
+
+    first = run(np.zeros(2), 1.0, draws=10)
+    second = run(first, 2.0, draws=10, warmup=0).kernel.sampler
+    assert_trees_equal(second.rows, first.kernel.sampler.rows)
+    propose = second.samplers[0].samplers[1].propose
+    assert propose(np.zeros(2, np.float32), key(), np.float32(0.5))[0] == 1.5
 
 
 def test_running_statistics_agree_with_stored_draws():

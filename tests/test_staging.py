@@ -8,8 +8,8 @@ from jax import lax
 from jax.experimental.ode import odeint
 
 import jmcmc as jm
-from jmcmc.core.scans import stable_scan
-from jmcmc.core.staging import stage
+from jmcmc.tracing.scans import stable_scan
+from jmcmc.tracing.staging import stage
 from tests.checks import assert_moments
 
 pytestmark = pytest.mark.quick

@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 from jax.scipy import stats
 
 import jmcmc as jm
-from jmcmc.adaptation import metric, windows
+from jmcmc.adaptation import metric, schedule
 from tests.checks import assert_mean, assert_moments, assert_trees_equal, doubtful, key
 from tests.contract_cases import SMOOTH
 
 
 @given(st.integers(0, 10**7))
 def test_windows_add_up(steps):
-    lengths = windows.window_lengths(steps)
-    assert lengths.sum() == steps and (lengths > 0).all() and len(lengths) <= windows.MAX_WINDOWS
+    lengths = schedule.window_lengths(steps)
+    assert lengths.sum() == steps and (lengths > 0).all() and len(lengths) <= schedule.MAX_WINDOWS
 
 
 @pytest.mark.parametrize(

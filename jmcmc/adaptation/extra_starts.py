@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jmcmc.core.pytree import PyTree, is_float, namespace
+from jmcmc.pytree import PyTree, is_float, namespace
 
+# So many all fall on one side in one run of 30,000.
 STARTS = 16
-# The share of warm-up that each extra start gets.
-SHARE = 0.08
 # Two draws from one normal are this many median deviations apart less than once in 200 times.
 _FAR = 6.0
 # A mode this many nats lower, beyond the noise in a draw's log-density, has too little mass.

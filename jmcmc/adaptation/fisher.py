@@ -6,11 +6,14 @@ points, mixed or not, which is why warm-up can be short.
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
+from jmcmc.adaptation import metric as metrics
+from jmcmc.adaptation import schedule
 from jmcmc.adaptation.metric import (
     Dense,
     Diagonal,
@@ -19,22 +22,88 @@ from jmcmc.adaptation.metric import (
     matmul,
     root_mean_square,
 )
-from jmcmc.adaptation.step_size import UNSETTLED
-from jmcmc.adaptation.windows import deviations
+from jmcmc.adaptation.schedule import deviations
 from jmcmc.core import random
-from jmcmc.core.pytree import select
-from jmcmc.core.sampler import Window
+from jmcmc.core.adapter import Adapter, Settings, Window
+from jmcmc.core.sampler import Sampler
+from jmcmc.core.state import State
+from jmcmc.core.target import Target
+from jmcmc.pytree import PyTree, select, static, take
 
-_UNITS_ARE_KNOWN = 0.15
-# A low-rank direction is used only if its scale is wrong by more than this.
-_WORTH_STRETCHING = 1.4
+# A low-rank direction is used only if its variance is wrong by a factor of about 2 or more. Sample
+# eigenvalues stray that far by chance.
+_LEAST_STRETCH = 1.4
+# Each window starts from the directions of the one before, so a few are enough.
 _POWER_ITERATIONS = 4
-_SCALE_SLACK = 3.0
-# A force this many times the usual one belongs to a chain that is still far out.
-_FAR_OUT = 30.0
+# These two are loose bounds, which only a metric or a chain that has gone astray passes: how far
+# a scale may be from the previous metric's, and a chain's force from the least of all chains'.
+_SCALE_SLACK, _OUTLIER_FORCE = 3.0, 30.0
 
 
-class Estimate(NamedTuple):
+class Draw(NamedTuple):
+    """Unconstrained coordinates, and the gradient of the log-density in them."""
+
+    coordinates: jax.Array
+    gradient: jax.Array
+
+    @classmethod
+    def at(cls, target: Target, state: State) -> Self:
+        """The gradient costs an evaluation, unless the sampler caches it."""
+        coordinates, _, gradient = state.coordinates
+        if gradient is None:
+            gradient = target.value_and_gradient(coordinates, state.position)[1]
+        return cls(coordinates, jnp.where(jnp.isfinite(gradient), gradient, 0))
+
+
+class FisherMetric(Adapter):
+    """Learn a `Metric` from a `jm.Unconstrained` sampler's draws and their gradients.
+
+    Args:
+        setting: the name of the sampler's field.
+        form: `"diagonal"`, `"dense"` or `"low_rank"`. Left out, dense if that is affordable, and
+            otherwise low rank.
+    """
+
+    setting: str = static()
+    form: str | None = static()
+    value: Metric
+
+    def __init__(self, setting: str, form: str | None = None) -> None:
+        if form not in (None, *metrics.FORMS):
+            raise ValueError(f"form must be one of {metrics.FORMS}, not {form!r}.")
+        vars(self).update(setting=setting, form=form, value=None)
+
+    def settings(self) -> Settings:
+        return {self.setting: self.value}
+
+    def start(self, sampler: Sampler, target: Target, position: PyTree) -> Self:
+        metric = metrics.identity(target, position, self.form, "low_rank")
+        return self.replace(
+            value=metric.replace(inverse=metric.factor) if isinstance(metric, Dense) else metric
+        )
+
+    def init(self, sampler: Sampler, target: Target, state: State) -> Draw:
+        return Draw.at(target, state)
+
+    def update(self, target: Target, state: State, adaptation: Draw) -> Draw:
+        return Draw.at(target, state)
+
+    def end_window(
+        self, sampler: Sampler, adaptation: Draw, history: Draw, window: Window
+    ) -> tuple[Self, Draw]:
+        history = take(history, without_outliers(self.value, history, window))
+        return self.taking(learn(self.value, 1.0, history, window), window), adaptation
+
+    def taking(self, fit: "MetricFit", window: Window) -> Self:
+        """With a window's fit. The last of several only fits a step size to the metric as it is.
+
+        :meta private:
+        """
+        stays = (window.end >= 1) & (window.start > 0)
+        return self.replace(value=select(stays, self.value, fit.metric))
+
+
+class MetricFit(NamedTuple):
     """A metric, and a window's centred draws in its white coordinates with their gradients.
 
     The gradients are in the target's own coordinates. `widest` is the largest sd of one
@@ -48,28 +117,26 @@ class Estimate(NamedTuple):
     usable: jax.Array
 
 
-def teachers(metric: Metric, gradients: jax.Array, window: Window) -> jax.Array:
-    """For each chain, the chain to learn from in its place, given their gradients.
+def without_outliers(metric: Metric, history: Draw, window: Window) -> jax.Array:
+    """For each chain, the chain to learn from in its place.
 
-    That is itself, unless it is far up a wall whose steepness would drown what the others see.
+    That is itself, unless it is so far out that its gradients would drown those of the others.
     """
-    chains, dimension = gradients.shape
-    forces = (jax.vmap(metric.pull)(gradients) ** 2).sum(1)
-    far_out = (forces > _FAR_OUT**2 * jnp.maximum(forces.min(), dimension)) & (
-        window.start < UNSETTLED
-    )
-    return jnp.where(far_out, forces.argmin(), jnp.arange(chains))
+    chains, _, dimension = history.gradient.shape
+    forces = (jax.vmap(metric.rmatvec)(history.gradient[:, 0]) ** 2).sum(1)
+    is_outlier = forces > _OUTLIER_FORCE**2 * jnp.maximum(forces.min(), dimension)
+    is_outlier &= window.start < schedule.UNSETTLED_UNTIL
+    return jnp.where(is_outlier, forces.argmin(), jnp.arange(chains))
 
 
-def learn(
-    metric: Metric, reach: jax.Array, draws: jax.Array, gradients: jax.Array, window: Window
-) -> Estimate:
-    """From histories with axes (chain, row, coordinate), drawn with steps of size `reach`."""
+def learn(metric: Metric, step_size: ArrayLike, history: Draw, window: Window) -> MetricFit:
+    """From a history with axes (chain, row, coordinate), drawn under `metric` and `step_size`."""
+    draws, gradients = history
     x, count = deviations(draws, window)
-    slopes, _ = deviations(gradients, window)
-    spread = root_mean_square(x, count)
-    scale = _scales(spread, root_mean_square(slopes, count), gradients[0, 0], metric.sd() * reach)
-    x, g = x / scale, slopes * scale
+    centred, _ = deviations(gradients, window)
+    sd = root_mean_square(x, count)
+    scale = _scales(sd, root_mean_square(centred, count), gradients[0, 0], metric.sd() * step_size)
+    x, g = x / scale, centred * scale
     new: Metric
     if isinstance(metric, Dense):
         root, inverse = _dense(metric, scale, x, g, count, window)
@@ -80,29 +147,27 @@ def learn(
         white = x + matmul(matmul(x, basis.T) * (1 / stretch - 1), basis)
     else:
         new, white = Diagonal(scale), x
-    usable = (spread > 0).any() & jnp.isfinite(white).all() & jnp.isfinite(new.sd()).all()
-    widest = _widest(spread / new.sd(), (x * g).sum(0), count)
+    usable = (sd > 0).any() & jnp.isfinite(white).all() & jnp.isfinite(new.sd()).all()
+    widest = _widest(sd / new.sd(), (x * g).sum(0), count)
     unchanged = metric, jnp.zeros_like(x), jnp.ones_like(count)
     new, white, widest = select(usable, (new, white, widest), unchanged)
-    return Estimate(new, white, slopes, widest, usable)
+    return MetricFit(new, white, centred, widest, usable)
 
 
-def measure(
-    metric: Metric, reach: jax.Array, draws: jax.Array, gradients: jax.Array, window: Window
-) -> Estimate:
-    """As `learn`, for a metric that the user has given: it stays, and is only measured against."""
-    x, count = deviations(draws, window)
-    g, _ = deviations(gradients, window)
-    white = jnp.linalg.solve(metric.factor, x.T).T if isinstance(metric, Dense) else x / metric.sd()
+def measure(metric: Metric, history: Draw, window: Window) -> MetricFit:
+    """As `learn`, for a metric that stays, and is only measured against."""
+    x, count = deviations(history.coordinates, window)
+    g, _ = deviations(history.gradient, window)
+    white = metric.solve(x)
     widest = _widest(root_mean_square(x, count) / metric.sd(), (x * g).sum(0), count)
-    return Estimate(metric, white, g, jnp.where(widest > 0, widest, 1), widest > 0)
+    return MetricFit(metric, white, g, jnp.where(widest > 0, widest, 1), widest > 0)
 
 
-def steadied(sd: jax.Array, covariance: jax.Array) -> jax.Array:
+def corrected_sd(sd: jax.Array, covariance: jax.Array) -> jax.Array:
     """A sample sd, less the excess that its covariance with its own gradient gives away.
 
-    At equilibrium that covariance is -1 (Stein's identity), or nearer zero if there are walls. So
-    more than that is due to chance, to heat or to chains still on their way in.
+    At equilibrium that covariance is -1 (Stein's identity), or nearer zero at a boundary. So
+    more than that is due to chance, to heating or to chains still on their way in.
     """
     return sd * jax.lax.rsqrt(jnp.fmax(-covariance, 1))
 
@@ -110,15 +175,17 @@ def steadied(sd: jax.Array, covariance: jax.Array) -> jax.Array:
 def _widest(sds: jax.Array, products: jax.Array, count: jax.Array) -> jax.Array:
     """The largest of many sample sds, less what their number adds to it beyond that of a few."""
     excess = jnp.maximum(0.9 + jnp.sqrt(math.log(len(sds)) / count), 1)
-    return steadied(sds, products / count).max() / excess
+    return corrected_sd(sds, products / count).max() / excess
 
 
-def _scales(spread: jax.Array, sway: jax.Array, slope: jax.Array, stride: jax.Array) -> jax.Array:
+def _scales(
+    sd: jax.Array, gradient_sd: jax.Array, gradient: jax.Array, step: jax.Array
+) -> jax.Array:
     """Each coordinate's scale, from the sds of the coordinate and of its gradient."""
-    balanced = jnp.sqrt(spread) * jax.lax.rsqrt(sway)
+    balanced = jnp.sqrt(sd) * jax.lax.rsqrt(gradient_sd)
     # No change in the gradient: the density is flat or linear here, or the steps were too short.
-    beyond = jnp.minimum(jnp.where(spread > 0, 2 * spread, 1e3 * stride), 1 / abs(slope))
-    return jnp.where((spread > 0) & (sway > 0), jnp.minimum(balanced, 1e4 * spread), beyond)
+    beyond = jnp.minimum(jnp.where(sd > 0, 2 * sd, 1e3 * step), 1 / abs(gradient))
+    return jnp.where((sd > 0) & (gradient_sd > 0), jnp.minimum(balanced, 1e4 * sd), beyond)
 
 
 def _dense(
@@ -127,7 +194,9 @@ def _dense(
     """Correct the previous metric, so that what a window cannot see is kept from earlier ones."""
     identity = jnp.eye(len(scale), dtype=scale.dtype)
     base = previous.factor / scale[:, None], previous.inverse * scale
-    base, undo = select(window.start >= _UNITS_ARE_KNOWN, base, (identity, identity))
+    base, undo = select(
+        window.start >= schedule.METRIC_ACCUMULATES_FROM, base, (identity, identity)
+    )
     # A coordinate's scale lies between its conditional and its marginal sd. Where the previous
     # metric is far from that, it was learned elsewhere, and would hide the coordinate for good.
     least, most = 1 / jnp.linalg.norm(base, axis=1), jnp.linalg.norm(undo, axis=0)
@@ -173,5 +242,5 @@ def _directions(
     root, _ = _balance(matmul(x, basis.T), matmul(g, basis.T), count)
     variances, turn = jnp.linalg.eigh(matmul(root, root.T))
     stretch = jnp.sqrt(variances)
-    matters = jnp.maximum(stretch, 1 / stretch) > _WORTH_STRETCHING
+    matters = jnp.maximum(stretch, 1 / stretch) > _LEAST_STRETCH
     return matmul(turn.T, basis), jnp.where(matters, stretch, 1)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import as_array, is_traced
+from jmcmc.pytree import as_array, is_traced
 
 # With no reference. A Gaussian mode is then 100 times as wide.
 HOTTEST = 1e-4

@@ -1,16 +1,18 @@
 """Metrics: a square root A of the covariance that moves should have, in one of three forms."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import Frozen, as_array, namespace
-from jmcmc.core.staging import full_precision
+from jmcmc.core.target import Target, float_dtype
+from jmcmc.pytree import Frozen, PyTree, as_array, namespace
+from jmcmc.tracing.staging import full_precision
 
 FORMS = ("diagonal", "dense", "low_rank")
-# A dense metric is always worth its cost up to here, and never past `_DENSE_LIMIT`.
+# Up to here a dense product costs about what the rest of a step does. Past the limit, warm-up's
+# eigendecompositions take seconds.
 _DENSE_ALWAYS = 64
 _DENSE_LIMIT = 1024
 
@@ -20,14 +22,23 @@ def matmul(a: Any, b: Any) -> jax.Array:
 
 
 class Metric(Frozen):
-    """Maps white coordinates, in which the target should look standard, to the target's own."""
+    """A square root A of the covariance that moves should have, which is the inverse mass matrix.
 
-    def color(self, white: jax.Array) -> jax.Array:
+    It maps white coordinates, in which the target should look standard, to unconstrained ones.
+    """
+
+    form: ClassVar[str]
+
+    def matvec(self, white: jax.Array) -> jax.Array:
         """A @ white: a displacement."""
         raise NotImplementedError
 
-    def pull(self, gradient: jax.Array) -> jax.Array:
+    def rmatvec(self, gradient: jax.Array) -> jax.Array:
         """A.T @ gradient: the gradient in white coordinates."""
+        raise NotImplementedError
+
+    def solve(self, rows: jax.Array) -> jax.Array:
+        """inv(A) @ row for each row: displacements in white coordinates."""
         raise NotImplementedError
 
     def sd(self) -> jax.Array:
@@ -38,13 +49,17 @@ class Metric(Frozen):
 class Diagonal(Metric):
     """A = diag(scale)."""
 
-    scale: Any
+    scale: jax.Array
+    form: ClassVar[str] = "diagonal"
 
-    def color(self, white: jax.Array) -> jax.Array:
+    def matvec(self, white: jax.Array) -> jax.Array:
         return self.scale * white
 
-    def pull(self, gradient: jax.Array) -> jax.Array:
+    def rmatvec(self, gradient: jax.Array) -> jax.Array:
         return self.scale * gradient
+
+    def solve(self, rows: jax.Array) -> jax.Array:
+        return rows / self.scale
 
     def sd(self) -> jax.Array:
         return self.scale
@@ -53,14 +68,20 @@ class Diagonal(Metric):
 class Dense(Metric):
     """A = factor. Learning from gradients keeps its `inverse` too."""
 
-    factor: Any
-    inverse: Any = None
+    factor: jax.Array
+    inverse: jax.Array | None = None
+    form: ClassVar[str] = "dense"
 
-    def color(self, white: jax.Array) -> jax.Array:
+    def matvec(self, white: jax.Array) -> jax.Array:
         return matmul(self.factor, white)
 
-    def pull(self, gradient: jax.Array) -> jax.Array:
+    def rmatvec(self, gradient: jax.Array) -> jax.Array:
         return matmul(gradient, self.factor)
+
+    def solve(self, rows: jax.Array) -> jax.Array:
+        if self.inverse is None:
+            return jnp.linalg.solve(self.factor, rows.T).T
+        return matmul(rows, self.inverse.T)
 
     def sd(self) -> jax.Array:
         return root_mean_square(self.factor.T, 1.0)
@@ -69,18 +90,23 @@ class Dense(Metric):
 class LowRank(Metric):
     """A = diag(scale) (I + basis.T diag(stretch - 1) basis), for orthonormal rows of `basis`."""
 
-    scale: Any
-    basis: Any
-    stretch: Any
+    scale: jax.Array
+    basis: jax.Array
+    stretch: jax.Array
+    form: ClassVar[str] = "low-rank"
 
     def _stretched(self, vector: jax.Array) -> jax.Array:
         return vector + matmul((self.stretch - 1) * matmul(self.basis, vector), self.basis)
 
-    def color(self, white: jax.Array) -> jax.Array:
+    def matvec(self, white: jax.Array) -> jax.Array:
         return self.scale * self._stretched(white)
 
-    def pull(self, gradient: jax.Array) -> jax.Array:
+    def rmatvec(self, gradient: jax.Array) -> jax.Array:
         return self._stretched(self.scale * gradient)
+
+    def solve(self, rows: jax.Array) -> jax.Array:
+        rows = rows / self.scale
+        return rows + matmul(matmul(rows, self.basis.T) * (1 / self.stretch - 1), self.basis)
 
     def sd(self) -> jax.Array:
         return self.scale * jnp.sqrt(1 + matmul(self.stretch**2 - 1, self.basis**2))
@@ -98,8 +124,13 @@ def is_dense_affordable(dimension: int, cost: int) -> bool:
     return dimension <= _DENSE_ALWAYS or (dimension <= _DENSE_LIMIT and dimension**2 <= 2 * cost)
 
 
-def identity(form: str, dimension: int, dtype: Any, cost: int = 0) -> Metric:
-    """The metric that warm-up starts from. A low rank is as high as a density's `cost` hides."""
+def identity(target: Target, position: PyTree, form: str | None, otherwise: str) -> Metric:
+    """The metric that warm-up starts from: with no `form`, dense if affordable, else `otherwise`.
+
+    A low rank is as high as the density's cost hides.
+    """
+    dimension, dtype, cost = target.dimension(position), float_dtype(position), target.cost
+    form = form or ("dense" if is_dense_affordable(dimension, cost) else otherwise)
     ones = np.ones(dimension, dtype)
     if form == "diagonal" or dimension == 1:
         return Diagonal(ones)

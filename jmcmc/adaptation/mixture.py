@@ -12,18 +12,19 @@ import numpy as np
 
 from jmcmc.adaptation.metric import matmul
 from jmcmc.core import random
-from jmcmc.core.pytree import Frozen, select
+from jmcmc.pytree import Frozen, select
 
 # Past this, independent proposals fitted to a warm-up's draws are hardly ever accepted.
 MOST_COORDINATES = 32
-_COMPONENTS = 8
-_ITERATIONS = 8
+# Each component costs a d x d product a proposal. EM starts from the last fit, so it is short.
+_COMPONENTS, _ITERATIONS = 8, 8
 # Of the t distributions. Their tails are heavier than most targets', so that chains do not stick.
 _FREEDOM = 10
+# About a hundred roundings of float32, in white coordinates.
 _RIDGE = 1e-5
 
 
-class Mixture(Frozen):
+class StudentMixture(Frozen):
     """Component k is `means[k] + factors[k] @ white`. Unused ones have no weight."""
 
     log_weights: Any
@@ -64,21 +65,21 @@ class Whitening(NamedTuple):
     white: jax.Array
 
 
-def whitening(points: jax.Array, worth: jax.Array) -> Whitening:
+def whitening(points: jax.Array, weights: jax.Array) -> Whitening:
     """Of weighted points. A QR factor holds a ridge that a float32 covariance would lose."""
-    shares = worth / worth.sum()
-    origin = points[worth.argmax()]
-    offsets = jnp.where(worth[:, None] > 0, points - origin, 0)
+    shares = weights / weights.sum()
+    origin = points[weights.argmax()]
+    offsets = jnp.where(weights[:, None] > 0, points - origin, 0)
     centred = offsets - matmul(shares, offsets)
     factor = jnp.linalg.qr(centred * jnp.sqrt(shares)[:, None], mode="r").T
     white = matmul(centred, _inverted(factor).T)
     return Whitening(origin + matmul(shares, offsets), factor, white)
 
 
-def fit(points: jax.Array, logdensities: jax.Array, worth: jax.Array) -> Mixture:
-    """For points that are each `worth` so many independent draws. Too few give NaN."""
-    centre, factor, white = whitening(points, worth)
-    new = _grow(white, logdensities, worth)
+def fit(points: jax.Array, logdensities: jax.Array, weights: jax.Array) -> StudentMixture:
+    """`weights` are in independent draws. Too few give NaN."""
+    centre, factor, white = whitening(points, weights)
+    new = _grow(white, logdensities, weights)
     return new.replace(
         means=centre + matmul(new.means, factor.T),
         factors=matmul(factor, new.factors),
@@ -91,53 +92,55 @@ def _inverted(lower: jax.Array) -> jax.Array:
     return jax.scipy.linalg.solve_triangular(lower, identity, lower=True)
 
 
-def _grow(points: jax.Array, logdensities: jax.Array, worth: jax.Array) -> Mixture:
+def _grow(points: jax.Array, logdensities: jax.Array, weights: jax.Array) -> StudentMixture:
     dimension = points.shape[1]
     identity = jnp.eye(dimension, dtype=points.dtype)
 
-    def joint(mixture: Mixture) -> jax.Array:
+    def joint(mixture: StudentMixture) -> jax.Array:
         """The log-density of each component at each point, weighted."""
         white = matmul(points - mixture.means[:, None], mixture.inverses.mT)
         return (mixture.log_weights - mixture.log_volumes)[:, None] - (white**2).sum(-1) / 2
 
-    def improve(_: Any, loop: tuple[Mixture, jax.Array]) -> tuple[Mixture, jax.Array]:
-        claims = loop[1] * worth
-        sizes = claims.sum(1)
-        claims /= jnp.maximum(sizes, 1e-20)[:, None]
-        means = matmul(claims, points)
+    def improve(_: Any, loop: tuple[StudentMixture, jax.Array]) -> tuple[StudentMixture, jax.Array]:
+        responsibilities = loop[1] * weights
+        sizes = responsibilities.sum(1)
+        responsibilities /= jnp.maximum(sizes, 1e-20)[:, None]
+        means = matmul(responsibilities, points)
         centred = points - means[:, None]
-        covariances = matmul((centred * claims[..., None]).mT, centred)
+        covariances = matmul((centred * responsibilities[..., None]).mT, centred)
         factors = jnp.linalg.cholesky(covariances + _RIDGE * identity)
         log_volumes = jnp.log(jnp.diagonal(factors, axis1=1, axis2=2)).sum(1)
-        new = Mixture(jnp.log(sizes / sizes.sum()), means, factors, _inverted(factors), log_volumes)
+        new = StudentMixture(
+            jnp.log(sizes / sizes.sum()), means, factors, _inverted(factors), log_volumes
+        )
         return new, jax.nn.softmax(joint(new), 0)
 
-    def score(mixture: Mixture) -> jax.Array:
-        sizes = jnp.exp(mixture.log_weights) * worth.sum()
+    def score(mixture: StudentMixture) -> jax.Array:
+        sizes = jnp.exp(mixture.log_weights) * weights.sum()
         # Hurvich and Tsai's correction for small samples rules out components with few points.
         penalties = (
             sizes * (dimension + 1) * (dimension + 2) / 2 / jnp.maximum(sizes - dimension - 2, 1e-9)
         )
-        return matmul(jax.nn.logsumexp(joint(mixture), 0), worth) - penalties.sum()
+        return matmul(jax.nn.logsumexp(joint(mixture), 0), weights) - penalties.sum()
 
     def add(loop: tuple[Any, ...]) -> tuple[Any, ...]:
         slot, mixture, best, record, _ = loop
         densities = joint(mixture)
         shortfall = logdensities - jax.nn.logsumexp(densities, 0)
         # Where the target is dense as well, lest the seed be an outlier.
-        seed = jnp.where(worth > 0, shortfall + logdensities / 2, -np.inf).argmax()
+        seed = jnp.where(weights > 0, shortfall + logdensities / 2, -np.inf).argmax()
         parent = densities[:, seed].argmax()
         # It is cut in two through its mean. Overlapping halves would take long to come apart.
         white = matmul(points - mixture.means[parent], mixture.inverses[parent].T)
-        claims = jax.nn.softmax(densities, 0)
-        taken = jnp.where(matmul(white, white[seed]) > 0, claims[parent], 0)
-        claims = claims.at[parent].add(-taken).at[slot].set(taken)
-        mixture, _ = jax.lax.fori_loop(0, _ITERATIONS, improve, (mixture, claims))
+        responsibilities = jax.nn.softmax(densities, 0)
+        taken = jnp.where(matmul(white, white[seed]) > 0, responsibilities[parent], 0)
+        responsibilities = responsibilities.at[parent].add(-taken).at[slot].set(taken)
+        mixture, _ = jax.lax.fori_loop(0, _ITERATIONS, improve, (mixture, responsibilities))
         new = score(mixture)
         better = new > record
         best, record = select(better, (mixture, new), (best, record))
         return slot + 1, mixture, best, record, jnp.where(better, 0, loop[-1] + 1)
 
-    first = jax.tree.map(jnp.asarray, Mixture.standard(dimension, points.dtype))
+    first = jax.tree.map(jnp.asarray, StudentMixture.standard(dimension, points.dtype))
     loop = np.int32(1), first, first, score(first), np.int32(0)
     return jax.lax.while_loop(lambda loop: (loop[0] < _COMPONENTS) & (loop[-1] < 2), add, loop)[2]

@@ -6,20 +6,23 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jmcmc.adaptation import schedule
 from jmcmc.adaptation.metric import root_mean_square
-from jmcmc.adaptation.windows import deviations
-from jmcmc.core.pytree import PyTree
-from jmcmc.core.sampler import Window
+from jmcmc.adaptation.schedule import deviations
+from jmcmc.core.adapter import Window
 from jmcmc.core.state import State
 from jmcmc.core.target import Target
+from jmcmc.pytree import PyTree
 
+# A mode with under 1e-5 of the mass would not be seen in a run of exact draws either.
 _NEGLIGIBLE_LOG_MASS = 12.0
+# R-hat assumes overdispersed starts (Gelman and Rubin 1992), which twice the spread is.
 _OVERDISPERSION = 2.0
 # The most entropy credited to an integer that has no upper bound.
 _OPEN_ENTROPY = 10.0
 
 
-class Site(NamedTuple):
+class Location(NamedTuple):
     """The continuous leaves' unconstrained coordinates, and the log-density in those."""
 
     coordinates: jax.Array
@@ -38,16 +41,16 @@ def _continuous(target: Target, position: PyTree) -> tuple[Target, list[Any]]:
     return Target(None, [support for support, _ in pairs], put), [leaf for _, leaf in pairs]
 
 
-def site(target: Target, state: State) -> Site | None:
-    """What a chain writes down for the functions below. `None` if they have nothing to go on."""
+def location(target: Target, state: State) -> Location | None:
+    """What a chain records for the functions below. `None` if they have nothing to go on."""
     continuous, leaves = _continuous(target, state.position)
     if state.logdensity is None or not continuous.dimension(leaves):
         return None
     point = continuous.locate(leaves, state.logdensity)
-    return Site(point.coordinates, point.logdensity + point.log_jacobian)
+    return Location(point.coordinates, point.logdensity + point.log_jacobian)
 
 
-def donors(target: Target, position: PyTree, history: Site, window: Window) -> jax.Array:
+def donors(target: Target, position: PyTree, history: Location, window: Window) -> jax.Array:
     """For each chain, the chain to carry on from: itself, unless its mode's mass is negligible.
 
     A mode's log mass is its mean log-density plus its entropy, here that of a Gaussian with the
@@ -69,15 +72,17 @@ def donors(target: Target, position: PyTree, history: Site, window: Window) -> j
         if support.is_discrete
     )
     stranded = deficit > _NEGLIGIBLE_LOG_MASS + noise + discrete_entropy
+    is_due = (window.start >= schedule.RESCUE[0]) & (window.end <= schedule.RESCUE[1])
+    stranded &= is_due & (window.steps >= schedule.SHORTEST_TO_RESCUE)
     return jnp.where(stranded, best, jnp.arange(chains))
 
 
-def spread(
-    target: Target, roams: PyTree, position: PyTree, history: Site, window: Window
+def overdispersed(
+    target: Target, unconstrained: PyTree, position: PyTree, history: Location, window: Window
 ) -> PyTree:
     """One chain's position, pushed out from its recent mean. That needs no notion of scale.
 
-    Only leaves that `roams` marks are touched: the user's own moves may keep others to a subset.
+    Only `unconstrained` leaves are touched: the user's own moves may keep others to a subset.
     """
     continuous, leaves = _continuous(target, position)
     now = continuous.unconstrain(leaves)
@@ -89,4 +94,4 @@ def spread(
         new = leaf if support.is_discrete else next(pushed)
         return new if free else leaf
 
-    return jax.tree.map(choose, position, target.support, roams)
+    return jax.tree.map(choose, position, target.support, unconstrained)

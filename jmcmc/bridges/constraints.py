@@ -8,9 +8,9 @@ import numpy as np
 from numpyro.distributions import biject_to, constraints
 
 from jmcmc.core import support as supports
-from jmcmc.core.pytree import is_traced, static
-from jmcmc.core.staging import Staged, stage
 from jmcmc.core.support import Shape, Support
+from jmcmc.pytree import is_traced, static
+from jmcmc.tracing.staging import Staged, stage
 
 # How far a point may move on a trip through its coordinates, as a share of its largest entry.
 _ROUND_TRIP = 1e-3

@@ -11,11 +11,11 @@ from jmcmc.bridges.parts import part
 from jmcmc.bridges.paths import Path
 from jmcmc.bridges.starts import random_start
 from jmcmc.core.extras import require
-from jmcmc.core.pytree import as_arrays
-from jmcmc.core.scans import stable_scan
-from jmcmc.core.staging import Staged, stage
 from jmcmc.core.support import Support
 from jmcmc.core.target import Target
+from jmcmc.pytree import as_arrays
+from jmcmc.tracing.scans import stable_scan
+from jmcmc.tracing.staging import Staged, stage
 
 
 class OfSites(Staged):

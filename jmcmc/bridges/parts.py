@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jmcmc.core.pytree import PyTree
-from jmcmc.core.staging import Staged
+from jmcmc.pytree import PyTree
+from jmcmc.tracing.staging import Staged
 
 
 class Part(NamedTuple):

@@ -11,15 +11,15 @@ import numpy as np
 
 from jmcmc.core import random
 from jmcmc.core.accept import accept
-from jmcmc.core.pytree import PyTree
-from jmcmc.core.sampler import Sampler
-from jmcmc.core.staging import Staged
+from jmcmc.core.sampler import Cost, Sampler, Traits
 from jmcmc.core.state import Info, State
 from jmcmc.core.support import Integer, Shape
 from jmcmc.core.target import Target
+from jmcmc.pytree import PyTree
 from jmcmc.samplers.cycle import Cycle
 from jmcmc.samplers.enumerate import Enumerate
 from jmcmc.samplers.leaves import block_of
+from jmcmc.tracing.staging import Staged
 
 # A proposal evaluates the model once for each pair of values.
 MOST_VALUES = 16
@@ -63,11 +63,12 @@ class ForwardBackward(Sampler):
     proposal is the exact conditional, and is always accepted.
     """
 
-    def effort(self, target: Target, position: PyTree) -> int:
-        return sum((support.count or 0) ** 2 + 1 for support in _paths(target, position).values())
+    def traits(self) -> Traits:
+        return super().traits()._replace(independent=True, whole_block=True)
 
-    def warmup_steps(self, target: Target, position: PyTree, chains: int) -> int:
-        return 200
+    def cost(self, target: Target, position: PyTree, chains: int) -> Cost:
+        counts = [support.count or 0 for support in _paths(target, position).values()]
+        return Cost(sum(count**2 + 1 for count in counts), 200)
 
     def step(self, key: jax.Array, target: Target, state: State) -> State:
         total, numbers = Info.of(False, 0, 0), _paths(target, state.position)

@@ -11,8 +11,8 @@ from jmcmc.bridges import tracing
 from jmcmc.bridges.sites import Latent
 from jmcmc.bridges.tracing import Model, Site
 from jmcmc.core import random
-from jmcmc.core.staging import Staged, stage
 from jmcmc.core.support import Countable
+from jmcmc.tracing.staging import Staged, stage
 
 _MOST_VALUES = 256
 # NumPyro rounds some probabilities of 0 up to the least float, whose log is -87.

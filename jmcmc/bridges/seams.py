@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.bridges.circle import Circle, inside, wrapped
-from jmcmc.core.pytree import is_traced, select, take
-from jmcmc.core.staging import Staged
 from jmcmc.core.support import Bounded, Support
 from jmcmc.core.target import Target
+from jmcmc.pytree import is_traced, select, take
+from jmcmc.tracing.staging import Staged
 
 Position = dict[str, jax.Array]
 _FULL_TURNS = 2 * math.pi, 360.0

@@ -14,9 +14,9 @@ from jmcmc.bridges import constraints, paths, tracing
 from jmcmc.bridges.parts import part
 from jmcmc.bridges.tracing import Model, Note, Site
 from jmcmc.core.dependent import Dependent
-from jmcmc.core.pytree import is_traced
-from jmcmc.core.staging import Staged, stage
 from jmcmc.core.support import Bounded, Integer, Support
+from jmcmc.pytree import is_traced
+from jmcmc.tracing.staging import Staged, stage
 
 
 class Latent(NamedTuple):

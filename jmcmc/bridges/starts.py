@@ -10,9 +10,9 @@ import numpy as np
 
 from jmcmc.bridges.circle import Circle
 from jmcmc.core import random
-from jmcmc.core.pytree import PyTree, is_float, is_traced, select, take
-from jmcmc.core.staging import Staged, stage
 from jmcmc.core.target import Target, float_dtype
+from jmcmc.pytree import PyTree, is_float, is_traced, select, take
+from jmcmc.tracing.staging import Staged, stage
 
 _RADIUS = 2.0
 _USUAL_ATTEMPTS, _ATTEMPTS = 20, 400

@@ -7,7 +7,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro import handlers
 
-from jmcmc.core.pytree import Frozen, PyTree, static, take
+from jmcmc.pytree import Frozen, PyTree, static, take
 
 Site = dict[str, Any]
 Model = Callable[[], None]

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import random
-from jmcmc.core.pytree import select
 from jmcmc.core.state import Fault, Info, State
+from jmcmc.pytree import select
 
 
 def accept(key: jax.Array, current: State, proposal: State, log_correction: Any = 0.0) -> State:

@@ -13,11 +13,11 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jmcmc.core import jaxprs
 from jmcmc.core import workers as pools
 from jmcmc.core.errors import SamplingError
-from jmcmc.core.pytree import PyTree, as_arrays, describe, is_float, take
-from jmcmc.core.staging import Program, Staged
+from jmcmc.pytree import PyTree, as_arrays, describe, is_float, take
+from jmcmc.tracing import jaxprs
+from jmcmc.tracing.staging import Program, Staged
 
 # What a call is taken to cost, in scalar operations: about 10 ms.
 _COST = 10**8

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jmcmc.core import random
-from jmcmc.core.pytree import PyTree, is_float, leaf_names
-from jmcmc.core.staging import Staged, stage
 from jmcmc.core.target import Target, Undeclared, as_float
+from jmcmc.pytree import PyTree, as_arrays, is_float, leaf_names
+from jmcmc.tracing.staging import Staged, stage
 
 
 def require_callable(function: Any, what: str) -> None:
@@ -47,6 +47,15 @@ def stage_once(function: Any, adapt: Callable[[Any], Any], *examples: PyTree) ->
     return function if isinstance(function, Staged) else stage(adapt(function), *examples)
 
 
+def stage_keep(keep: Callable[[PyTree], PyTree] | None, position: PyTree) -> Staged | None:
+    if keep is None:
+        return None
+    staged = stage_once(keep, lambda f: lambda x: as_arrays(f(x), "What keep returns"), position)
+    if not sum(leaf.size for leaf in jax.tree.leaves(staged.shape())):
+        raise ValueError("keep must return at least one number.")
+    return staged
+
+
 def conform(value: PyTree, like: PyTree, what: str, root: str = "x") -> PyTree:
     """`value` as a position like `like`, or an error that says how it differs."""
     structure = jax.tree.structure(like)
@@ -68,13 +77,13 @@ def conform(value: PyTree, like: PyTree, what: str, root: str = "x") -> PyTree:
     return jax.tree.map(lambda old, new: new.astype(old.dtype), like, structure.unflatten(leaves))
 
 
-def promote_to_match(target: Target, position: PyTree, function: Any, adapt: Any) -> PyTree:
+def promote_to_match(target: Target, position: PyTree, move: Callable[..., PyTree]) -> PyTree:
     """Make floats of the undeclared integer leaves for which a user's move returns floats."""
     undeclared = [isinstance(support, Undeclared) for support, _ in target.leaves(position)]
-    if isinstance(function, Staged) or not any(undeclared):
+    if isinstance(move, Staged):
         return position
     moved = jax.tree.leaves(
-        jax.eval_shape(adapt(function), target.whole(position), random.example(), position)[0]
+        jax.eval_shape(move, target.whole(position), random.example(), position)[0]
     )
     leaves, structure = jax.tree.flatten(position)
     if len(moved) != len(leaves):

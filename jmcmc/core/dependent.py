@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from jmcmc.core.pytree import static
-from jmcmc.core.staging import Staged
 from jmcmc.core.support import Support
+from jmcmc.pytree import static
+from jmcmc.tracing.staging import Staged
 
 
 class Dependent(Support):

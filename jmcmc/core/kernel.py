@@ -8,19 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core import caches, random
+from jmcmc.core import random
+from jmcmc.core.adapter import Adapter, adapter_for, missing, with_settings
 from jmcmc.core.blackbox import boxes_in
-from jmcmc.core.fingerprint import digest
 from jmcmc.core.model import declared_support
-from jmcmc.core.pytree import Frozen, PyTree, as_arrays, is_float, static
-from jmcmc.core.sampler import Sampler, blank_info, check_sampler
-from jmcmc.core.scans import stable_scan
-from jmcmc.core.seal import refuse_discrete, sealed
-from jmcmc.core.shards import within_shard
-from jmcmc.core.staging import Staged, stage
+from jmcmc.core.sampler import Sampler, blank_info, check_sampler, is_built_in
 from jmcmc.core.start import check_start
-from jmcmc.core.state import State
+from jmcmc.core.state import State, resumed
 from jmcmc.core.target import Target, bind_target, fit_dtypes, resolve_support
+from jmcmc.core.wrapper import promote
+from jmcmc.pytree import Frozen, PyTree, as_arrays, is_float, static
+from jmcmc.tracing import caches
+from jmcmc.tracing.no_gradients import refuse_discrete, without_gradients
+from jmcmc.tracing.scans import stable_scan
+from jmcmc.tracing.shards import within_shard
+from jmcmc.tracing.staging import Staged, stage
+from jmcmc.tracing.structure import digest
 
 
 class Kernel(Frozen):
@@ -59,7 +62,7 @@ class Kernel(Frozen):
     def _run(self, function: Any, *arguments: Any) -> State:
         if self.pathwise:
             return function(self, *arguments)
-        return sealed(functools.partial(within_shard, function), self, *arguments)
+        return without_gradients(functools.partial(within_shard, function), self, *arguments)
 
     def guard(self, key: jax.Array, position: PyTree, keep: Staged | None = None) -> jax.Array:
         """`key`, which refuses any derivative in this bound kernel if its draws are discrete.
@@ -79,7 +82,7 @@ class Kernel(Frozen):
         """
         declared = self.target.support
         support = resolve_support(declared, position)
-        position = self.sampler.promote(Target(None, support), fit_dtypes(support, position))
+        position = promote(self.sampler, Target(None, support), fit_dtypes(support, position))
         target = bind_target(self.target.logdensity, resolve_support(declared, position), position)
         return self.replace(target=target).with_sampler(self.sampler, position), position
 
@@ -89,15 +92,23 @@ class Kernel(Frozen):
         :meta private:
         """
         kernel = self.replace(sampler=sampler.bind(self.target, position), signature=None)
-        if not _has_user_class(sampler):
+        if is_built_in(sampler):
             return kernel
-        trial = kernel.replace(sampler=kernel.sampler.begin_tuning(self.target, position))
+        adapter = adapter_for(kernel.sampler).start(kernel.sampler, self.target, position)
+        trial = kernel.tuned(adapter)
         traced = stage(
             lambda k, key, x: k.advance(key, k.start(x)), trial, random.example(), position
         )
         return kernel.replace(signature=(traced.program, *map(digest, traced.data)))
 
-    def start(self, position: PyTree, memory: Any = None) -> State:
+    def tuned(self, adapter: Adapter) -> "Kernel":
+        """This kernel, with what `adapter` has learned filled in.
+
+        :meta private:
+        """
+        return self.replace(sampler=with_settings(self.sampler, adapter.settings()))
+
+    def start(self, position: PyTree, memory: PyTree = None) -> State:
         """`init` for a bound kernel, with no checks.
 
         :meta private:
@@ -109,7 +120,10 @@ class Kernel(Frozen):
         else:
             logdensity = self.target(position)
         state = State(position, logdensity, count, blank_info(self.sampler))
-        return self.sampler.init(self.target, state.replace(memory=self.sampler.resume(memory)))
+        fresh = self.sampler.init(self.target, state)
+        if memory is None or (memory := resumed(fresh.memory, memory)) is None:
+            return fresh
+        return self.sampler.init(self.target, state.replace(memory=memory))
 
     def advance(self, key: jax.Array, state: State) -> State:
         """One step of a bound kernel, with no checks.
@@ -121,13 +135,6 @@ class Kernel(Frozen):
 
 _start = jax.jit(Kernel.start, inline=True)
 _advance = jax.jit(Kernel.advance, inline=True)
-
-
-def _has_user_class(node: Any) -> bool:
-    if not type(node).__module__.startswith("jmcmc."):
-        return True
-    inner = jax.tree.leaves(vars(node), is_leaf=lambda part: isinstance(part, Sampler))
-    return any(_has_user_class(part) for part in inner if isinstance(part, Sampler))
 
 
 def unbound(logdensity: Any, sampler: Sampler, support: PyTree, pathwise: bool = False) -> Kernel:
@@ -162,9 +169,9 @@ def kernel(
     1
     """
     result = unbound(logdensity, sampler, support, pathwise)
-    if missing := sampler.missing():
+    if left_out := missing(sampler):
         raise ValueError(
-            f"A kernel never adapts, and these settings are left out: {', '.join(missing)}. "
+            f"A kernel never adapts, and these settings are left out: {', '.join(left_out)}. "
             "Give them, or get a tuned kernel from jm.warmup(key, logdensity, init, sampler)."
         )
     return result

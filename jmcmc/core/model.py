@@ -1,11 +1,10 @@
 """Log-densities that know their own structure, for the samplers that can use it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from jmcmc.core.pytree import Frozen, PyTree
+from jmcmc.pytree import Frozen, PyTree
 
 
 class Model(Frozen):
@@ -33,20 +32,6 @@ class Model(Frozen):
     def sampler(self) -> Any:
         """The default sampler."""
         raise NotImplementedError
-
-
-class Coded(Model):
-    """A model over a code for another's positions, such as packed bits. Runs move the code."""
-
-    def encode(self, position: PyTree) -> PyTree:
-        raise NotImplementedError
-
-    def decode(self, code: PyTree) -> PyTree:
-        raise NotImplementedError
-
-    def observe(self, keep: Callable[[PyTree], PyTree], code: PyTree) -> PyTree:
-        """`keep` of the position that `code` stands for."""
-        return keep(self.decode(code))
 
 
 def declared_support(logdensity: Any, support: PyTree) -> PyTree:

@@ -1,60 +1,73 @@
-"""The base class of all samplers."""
+"""The base class of all samplers, and what a sampler says about itself."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import jax
 
-from jmcmc.core.model import Coded
-from jmcmc.core.pytree import Frozen, PyTree, is_traced
+from jmcmc.core.check import Check
 from jmcmc.core.state import Info, State
 from jmcmc.core.target import Target
+from jmcmc.pytree import Frozen, PyTree
+
+if TYPE_CHECKING:
+    from jmcmc.core.adapter import Adapter
 
 
-class Window(NamedTuple):
-    """Where a window lies in warm-up.
+class Traits(NamedTuple):
+    """What kind of move a sampler makes. A run knows a sampler by these, and never by its class.
 
     Attributes:
-        start: the fraction of warm-up done before it.
-        end: the fraction done after it, which is 1 for the last.
-        steps: its length.
-        filled: which of the rows of a chain's history it has written.
+        label: a few words for the summary.
+        parts: the samplers within it whose `Info` it reports, by name.
+        reads_density: whether the log-density decides its moves, and not the user's own formulas.
+        compares_densities: whether it subtracts log-densities, and so suffers their rounding.
+        uses_gradient: whether it follows the gradient of the log-density.
+        unconstrained: whether it moves each continuous leaf all over its support. An integer start
+            with no declared support is then taken for a real number.
+        proposal: the user's function that makes its new values, as `(whole position, key, value)
+            -> (new value, ...)`.
+        independent: whether the new value ignores the present one.
+        whole_block: whether it draws all of its block at once, given the rest.
+        tempered: whether it crosses between modes by tempering.
+        statistics: which of ArviZ's `diverging`, `n_steps` and `reached_max_treedepth` it has.
     """
 
-    start: jax.Array
-    end: jax.Array
-    steps: jax.Array
-    filled: jax.Array
+    label: str
+    parts: Mapping[str, "Sampler"] = MappingProxyType({})
+    reads_density: bool = True
+    compares_densities: bool = True
+    uses_gradient: bool = False
+    unconstrained: bool = False
+    proposal: Callable[..., PyTree] | None = None
+    independent: bool = False
+    whole_block: bool = False
+    tempered: bool = False
+    statistics: frozenset[str] = frozenset()
 
 
-class Verdict(NamedTuple):
-    """A sampler's own check of a run. If it `failed`, the run is not `ok`.
+class Cost(NamedTuple):
+    """What a sampler takes on one target. A run is planned from this, and never by timing.
 
-    `sentence` says why, and is formatted with `details`, which are scalar arrays.
+    Attributes:
+        evaluations: about how many of the log-density make one step.
+        warmup: how many steps of warm-up it needs, if the user does not say.
+        fills_device: whether one chain's step can use a whole GPU, as the scan engine lets it.
     """
 
-    topic: str
-    failed: Any
-    sentence: str
-    details: dict[str, Any]
+    evaluations: int = 1
+    warmup: int = 500
+    fills_device: bool = False
 
 
 class Sampler(Frozen):
-    """How to move: one chain, one step, and no target inside.
+    """How to move: one chain, one step, and no target inside. Nothing changes it.
 
     A subclass is a frozen dataclass and a pytree. Annotate its settings as fields, marking with
     `jm.static()` those that are not arrays, and write `step`. It then works with every combinator
     and engine. All other methods have defaults.
-
-    To be tuned, a sampler leaves settings `None` and overrides the methods from `missing` down.
     """
-
-    def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
-        if unknown := changes.keys() - vars(self).keys():
-            name = type(self).__name__
-            raise TypeError(f"{name} has no setting {unknown.pop()!r}. It has {list(vars(self))}.")
-        return super().replace(**changes)
 
     def step(self, key: jax.Array, target: Target, state: State) -> State:
         """One move that leaves `target` invariant, with `logdensity` and `info` up to date."""
@@ -64,126 +77,76 @@ class Sampler(Frozen):
         """Fill `state.cache`. Called at the start, and whenever the target may have changed."""
         return state
 
-    def resume(self, memory: Any) -> Any:
-        """What to keep of an earlier chain's `state.memory`, which any sampler may have left."""
-        return None
-
-    def verdicts(self, memory: Any) -> Iterable[Verdict]:
-        """Checks of a finished run, from the `state.memory` of all chains. May be traced."""
-        return ()
-
-    def remarks(self, memory: Any) -> Iterable[str]:
-        """Lines for the summary, from the same."""
-        return ()
-
     def bind(self, target: Target, position: PyTree) -> Self:
-        """Raise if this sampler cannot move such a position; else get ready to. Runs untraced."""
-        if self.reads_target and target.logdensity is None:
+        """A copy that is ready for such a position, or an error if none can be. Runs untraced."""
+        if target.logdensity is None and self.traits().reads_density:
             raise ValueError(f"{type(self).__name__} needs a logdensity, but got None.")
         return self
 
-    def promote(self, target: Target, position: PyTree) -> PyTree:
-        """The position, with those undeclared integer leaves made floats that this moves so."""
-        return position
-
-    @property
-    def reads_target(self) -> bool:
-        """Whether moves are decided by the log-density, and not by the user's own account of it."""
-        return True
-
-    @property
-    def compares_densities(self) -> bool:
-        """Whether moves subtract values of the log-density, and so suffer its NaN and rounding."""
-        return self.reads_target
-
-    def coded(self, target: Target, position: PyTree) -> Coded | None:
-        """The target over a code for the position, if this makes the same moves faster on one."""
+    def adapter(self) -> "Adapter | tuple[Adapter, ...] | None":
+        """What learns its settings in warm-up. One whose setting was given is left out."""
         return None
 
-    def roams(self, target: Target, position: PyTree) -> PyTree:
-        """For each leaf, whether this sampler moves all over its support, as a continuum."""
-        return jax.tree.map(lambda _: False, position)
+    def traits(self) -> Traits:
+        """What kind of move it makes."""
+        return Traits(type(self).__name__)
 
-    def effort(self, target: Target, position: PyTree) -> int:
-        """About how many evaluations of the log-density one step costs."""
-        return 1
+    def cost(self, target: Target, position: PyTree, chains: int) -> Cost:
+        """What a step and warm-up take. Runs untraced."""
+        return Cost()
 
-    def fills_device(self, target: Target) -> bool:
-        """Whether one chain's step can use a whole GPU, which only the scan engine gives it."""
-        inner = jax.tree.leaves(vars(self), is_leaf=lambda part: isinstance(part, Sampler))
-        return any(part.fills_device(target) for part in inner if isinstance(part, Sampler))
+    def report(self, memory: PyTree) -> Iterable[Check]:
+        """Its own checks of a finished run, given the `state.memory` of all chains."""
+        return ()
 
-    def parts(self) -> dict[str, "Sampler"]:
-        """For a combinator, the samplers whose `Info` it reports, by name."""
-        return {}
-
-    def describe(self) -> str:
-        """A few words for the summary."""
-        return type(self).__name__
-
-    def missing(self) -> list[str]:
-        """The settings that warm-up has yet to fill."""
-        return []
-
-    def adopt(self, tuned: "Sampler") -> Self:
-        """This sampler, with the settings that it leaves out taken from its tuned self."""
-        if not self.missing():
-            return self
-        return self.replace(**{k: vars(tuned)[k] for k, v in vars(self).items() if v is None})
-
-    def warmup_steps(self, target: Target, position: PyTree, chains: int) -> int:
-        """How long warm-up is if the user does not say."""
-        return 500
-
-    def begin_tuning(self, target: Target, position: PyTree) -> Self:
-        """Give the missing settings their first guesses. Runs untraced."""
-        return self
-
-    def notes(self, target: Target, state: State) -> Any:
-        """What a chain writes about itself during warm-up, before it has written anything."""
-        return None
-
-    def explore(
-        self, key: jax.Array, target: Target, state: State, notes: Any, window: Window
-    ) -> tuple[State, Any]:
-        """A step of warm-up, which may also read and update the chain's notes."""
-        return self.step(key, target, state), notes
-
-    def pool(self, notes: Any, history: Any, window: Window) -> tuple[Self, Any]:
-        """Learn from a window of all chains.
-
-        `notes` has a leading chain axis. `history` is the notes at evenly spaced steps, with axes
-        (chain, row). Returns the better sampler, and the notes for the next window.
-        """
-        return self, notes
-
-    def end_tuning(self) -> Self:
-        """The sampler to keep."""
-        return self
+    def replace(self, **changes: object) -> Self:
+        """A copy with some settings changed."""
+        if unknown := changes.keys() - vars(self).keys():
+            name = type(self).__name__
+            raise TypeError(f"{name} has no setting {unknown.pop()!r}. It has {list(vars(self))}.")
+        return super().replace(**changes)
 
 
 def blank_info(sampler: Sampler) -> Info:
     """The `Info` of a sampler that has not had a turn."""
-    parts = {name: blank_info(part) for name, part in sampler.parts().items()}
+    parts = {name: blank_info(part) for name, part in sampler.traits().parts.items()}
     return Info.of(False, 0, 0).replace(parts=parts)
 
 
-def moves(sampler: Sampler, info: Any = None, name: str = "") -> Iterator[tuple[str, Sampler, Any]]:
-    """The samplers inside all combinators, each with its name and its part of `info`."""
-    parts = sampler.parts()
+def moves(sampler: Sampler, name: str = "") -> Iterator[tuple[str, Sampler]]:
+    """The samplers whose statistics a run keeps apart, each with its name."""
+    parts = sampler.traits().parts
     if not parts:
-        yield name, sampler, info
+        yield name, sampler
     for label, part in parts.items():
-        yield from moves(part, info and info.parts[label], f"{name} / {label}" if name else label)
+        yield from moves(part, f"{name} / {label}" if name else label)
 
 
-def holds_fresh_parts(sampler: Sampler) -> bool:
-    """Whether a sampler has functions or traced settings, whose earlier copies may be stale."""
-    return is_traced(sampler) or any(map(callable, jax.tree.leaves(sampler, is_leaf=callable)))
+def move_infos(sampler: Sampler, info: Info) -> Iterator[Info]:
+    """The part of `info` for each of `moves(sampler)`."""
+    parts = sampler.traits().parts
+    if not parts:
+        yield info
+    for label, part in parts.items():
+        yield from move_infos(part, info.parts[label])
 
 
-def check_sampler(sampler: Any) -> None:
+def samplers_in(sampler: Sampler) -> Iterator[Sampler]:
+    """`sampler`, and every sampler that it holds, at any depth."""
+    yield sampler
+    for part in jax.tree.leaves(vars(sampler), is_leaf=lambda part: isinstance(part, Sampler)):
+        if isinstance(part, Sampler):
+            yield from samplers_in(part)
+
+
+def is_built_in(sampler: Sampler) -> bool:
+    """Whether it holds no class of the user's, whose code may read or do anything."""
+    return all(type(part).__module__.startswith("jmcmc.") for part in samplers_in(sampler))
+
+
+def check_sampler(sampler: object) -> None:
     if not isinstance(sampler, Sampler):
-        is_class = isinstance(sampler, type) and issubclass(sampler, Sampler)
-        remedy = f"Call it: jm.{sampler.__name__}()." if is_class else "Try jm.Metropolis()."
+        remedy = "Try jm.Metropolis()."
+        if isinstance(sampler, type) and issubclass(sampler, Sampler):
+            remedy = f"Call it: jm.{sampler.__name__}()."
         raise TypeError(f"Expected a sampler, but got {sampler!r}. {remedy}")

@@ -8,9 +8,9 @@ import numpy as np
 
 from jmcmc.core.blackbox import boxes_in
 from jmcmc.core.errors import StartError
-from jmcmc.core.pytree import PyTree, describe, is_float, is_traced, leaf_names, take
 from jmcmc.core.state import Fault, State
 from jmcmc.core.target import Target
+from jmcmc.pytree import PyTree, describe, is_float, is_traced, leaf_names, take
 
 _MOST_LEAVES_TRIED = 16
 _NAN_BRANCH = (

@@ -1,13 +1,13 @@
 """What a kernel carries from one step to the next."""
 
 import enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import Frozen, PyTree
+from jmcmc.pytree import Frozen, PyTree
 
 
 class Fault(enum.IntFlag):
@@ -108,6 +108,27 @@ class Info(Frozen):
         return Fault.TREE_DEPTH.among(self.faults)
 
 
+class Coordinates(NamedTuple):
+    """The `state.cache` of a sampler that moves in unconstrained coordinates."""
+
+    vector: jax.Array
+    log_jacobian: jax.Array
+    gradient: jax.Array | None = None
+
+
+class Memory(Frozen):
+    """A `state.memory` that lasts into a later run. Any other kind starts afresh there."""
+
+    def resume(self, earlier: PyTree) -> PyTree:
+        """What to keep, in place of this fresh one, of the memory that any sampler has left."""
+        raise NotImplementedError
+
+
+def resumed(fresh: PyTree, earlier: PyTree) -> PyTree:
+    """The memory to start from, for a sampler whose own would otherwise be `fresh`."""
+    return fresh.resume(earlier) if isinstance(fresh, Memory) else None
+
+
 class State(Frozen):
     """One chain, between steps.
 
@@ -124,8 +145,21 @@ class State(Frozen):
     logdensity: Any
     count: Any
     info: Info
-    cache: Any = None
-    memory: Any = None
+    cache: PyTree = None
+    memory: PyTree = None
+
+    @property
+    def coordinates(self) -> Coordinates:
+        """The cache of a `jm.Unconstrained` sampler.
+
+        :meta private:
+        """
+        if not isinstance(self.cache, Coordinates):
+            raise TypeError(
+                "This needs a sampler that subclasses jm.Unconstrained, and leaves its state.cache "
+                f"as that fills it, but the cache is {self.cache!r}."
+            )
+        return self.cache
 
     def flagged(self, faults: jax.Array) -> "State":
         """The same state, with more `Fault` bits in its `info`."""

@@ -11,9 +11,9 @@ import numpy as np
 from jmcmc.core import dependent
 from jmcmc.core import support as supports
 from jmcmc.core.model import Model
-from jmcmc.core.pytree import Frozen, PyTree, computed_once, is_float, leaf_names, select, static
-from jmcmc.core.staging import Staged, stage_logdensity
 from jmcmc.core.support import Support
+from jmcmc.pytree import Frozen, PyTree, computed_once, is_float, leaf_names, select, static
+from jmcmc.tracing.staging import Staged, stage_logdensity
 
 
 class Undeclared(supports.Integer):
@@ -137,6 +137,17 @@ class Target(Frozen):
         allowed = jnp.isfinite(log_jacobian)
         position, logdensity = self.evaluate(proposal, current, allowed)
         return Point(coordinates, position, logdensity, jnp.where(allowed, log_jacobian, 0))
+
+    def value_and_gradient(
+        self, coordinates: jax.Array, current: PyTree
+    ) -> tuple[Point, jax.Array]:
+        """`point`, without its position, and the gradient of the unconstrained log-density."""
+
+        def logdensity(coordinates: jax.Array) -> tuple[jax.Array, Point]:
+            point = self.point(coordinates, current)
+            return point.logdensity + point.log_jacobian, point._replace(position=None)
+
+        return jax.grad(logdensity, has_aux=True)(coordinates)[::-1]
 
     def locate(self, position: PyTree, logdensity: jax.Array) -> Point:
         """The point of a position whose log-density is known."""

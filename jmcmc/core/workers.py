@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jmcmc.core.pytree import PyTree, take
+from jmcmc.pytree import PyTree, take
 
 _IDLE_SECONDS = 60
 # Each worker's part of a batch is cut into tasks of about this long, to even out unequal calls.

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import background
-from jmcmc.core.pytree import on_host
-from jmcmc.core.scans import stable_scan
+from jmcmc.pytree import on_host
+from jmcmc.tracing.scans import stable_scan
 
 Array = Any  # NumPy's or JAX's
 Formula = Callable[["Backend", Array], Any]

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jmcmc.core.pytree import on_host
 from jmcmc.diagnostics import moments, series
 from jmcmc.diagnostics.backend import (
     Array,
@@ -25,6 +24,7 @@ from jmcmc.diagnostics.backend import (
     dispatch,
     is_wide_integer,
 )
+from jmcmc.pytree import on_host
 
 
 def rhat(draws: ArrayLike) -> Array:

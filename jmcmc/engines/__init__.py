@@ -5,10 +5,10 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jmcmc.core import caches
 from jmcmc.engines import fallback, fused, scan, sharded
 from jmcmc.engines.fallback import attempt
 from jmcmc.engines.job import Engine, Job
+from jmcmc.tracing import caches
 
 __all__ = ["Engine", "Job", "attempt", "run"]
 

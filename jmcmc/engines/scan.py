@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.scans import stable_scan
 from jmcmc.engines.job import Job
+from jmcmc.tracing.scans import stable_scan
 
 
 @stable_scan()

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import PyTree, take
+from jmcmc.pytree import PyTree, take
 
 # Scalar operations in a batch: few enough for a CPU's cache, and enough to fill an accelerator.
 _CPU_BATCH, _ACCELERATOR_BATCH = 1 << 22, 1 << 28

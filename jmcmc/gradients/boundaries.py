@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import PyTree, select, take
 from jmcmc.core.support.countable import Countable
 from jmcmc.gradients.batches import map_in_batches
 from jmcmc.gradients.branches import Source, mark
 from jmcmc.gradients.lines import NUDGE, Lines, Model, under_nudges
+from jmcmc.pytree import PyTree, select, take
 
 _LINES = 64
 _HALVINGS = 16

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jmcmc.core import jaxprs
-from jmcmc.core.pytree import PyTree
+from jmcmc.pytree import PyTree
+from jmcmc.tracing import jaxprs
 
 
 class Source(enum.IntFlag):
@@ -104,16 +104,11 @@ def can_move_step(
 
 def mark(closed: core.ClosedJaxpr, inputs: Sequence[Source]) -> Marked:
     """Follow the sources of a program's inputs to its results."""
-    sources = dict(zip(closed.jaxpr.invars, inputs, strict=True))
-
-    def read(atoms: Sequence[Any]) -> list[Source]:
-        return [NOTHING if isinstance(a, core.Literal) else sources.get(a, NOTHING) for a in atoms]
-
     suspects: dict[int, list[Marked]] = {}
-    for number, equation in enumerate(closed.jaxpr.eqns):
-        operands = read(equation.invars)
+
+    def rule(number: int, equation: core.JaxprEqn, operands: list[Source]) -> list[Source]:
         if not any(operands):
-            continue
+            return [NOTHING] * len(equation.outvars)
         if (callee := jaxprs.callee(equation)) is not None:
             inner = [mark(callee, operands)]
             results = inner[0].results
@@ -126,8 +121,10 @@ def mark(closed: core.ClosedJaxpr, inputs: Sequence[Source]) -> Marked:
                 suspects[number] = []
         if any(program.suspects for program in inner):
             suspects[number] = inner
-        sources.update(zip(equation.outvars, results, strict=True))
-    return Marked(closed, suspects, read(closed.jaxpr.outvars))
+        return results
+
+    given = [*[NOTHING] * len(closed.consts), *inputs]
+    return Marked(closed, suspects, jaxprs.interpret(closed.jaxpr, given, lambda _: NOTHING, rule))
 
 
 def is_inexact(atom: Any) -> bool:

@@ -5,32 +5,30 @@ ratio of the two densities. The terms are bounded, so the error bar can be trust
 """
 
 import functools
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import Frozen, static
 from jmcmc.gradients.jackknife import Jackknife, group_edges
-from jmcmc.samplers.replicas import Record, Replicas
-from jmcmc.samplers.tempered import Tempered
+from jmcmc.pytree import static
+from jmcmc.samplers.tempering.replicas import Record, Replicas
+from jmcmc.samplers.tempering.tempered import Tempered
 
 
 class Bridged(Tempered):
     """Tempering that also averages Bennett's terms, apart for each part of a run of `steps`."""
 
-    steps: Any = None
-    parts_of_run: int = static(1, repr=False)
-    # Leaps do nothing for the hot rungs, which the estimate needs as much as the cold one.
+    steps: jax.Array
+    parts_of_run: int = static(repr=False)
+    # The mixture proposal does nothing for the hot rungs, which the estimate needs just as much.
     trips_a_step: ClassVar[float] = 1.0
 
-    @classmethod
-    def of(cls, tempered: Tempered, chains: int, draws: int, thin: int) -> "Bridged":
+    def __init__(self, tempered: Tempered, chains: int, draws: int, thin: int) -> None:
         """With the parts that the jackknife will cut each chain into."""
         parts = max((len(group_edges(chains, draws)) - 1) // chains, 1)
-        fields = {**vars(tempered), "steps": np.float32(draws * thin), "parts_of_run": parts}
-        return Frozen.replace(object.__new__(cls), **fields)
+        vars(self).update(vars(tempered), steps=np.float32(draws * thin), parts_of_run=parts)
 
     def measure(self, replicas: Replicas, record: Record | None) -> dict[str, jax.Array]:
         excess = replicas.target - replicas.base

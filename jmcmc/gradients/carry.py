@@ -7,20 +7,20 @@ import jax
 import jax.numpy as jnp
 
 from jmcmc.core import dependent
-from jmcmc.core.pytree import PyTree, is_float
 from jmcmc.core.sampler import moves
 from jmcmc.core.support import Bounded, Support
 from jmcmc.gradients.coordinates import bounds_at
-from jmcmc.run.result import Result
+from jmcmc.pytree import PyTree, is_float
+from jmcmc.results.result import Result
 from jmcmc.run.setup import Start
 
 
 def refuse_stale_moves(earlier: Result) -> None:
     """Moves that do not read the log-density would go on sampling at the old parameters."""
-    for _, part, _ in moves(earlier.kernel.sampler):
-        if not part.reads_target:
+    for _, part in moves(earlier.kernel.sampler):
+        if not (traits := part.traits()).reads_density:
             raise ValueError(
-                f"init was sampled with a {part.describe()}, which holds the parameters as they "
+                f"init was sampled with a {traits.label}, which holds the parameters as they "
                 "were then. Give sampler= again, made from the present ones. Its tuning is kept."
             )
 

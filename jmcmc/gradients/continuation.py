@@ -14,6 +14,7 @@ from jax.extend import core
 from jax.interpreters import batching
 
 from jmcmc.gradients.branches import BODIES, PIECEWISE_CONSTANT, Marked, is_inexact
+from jmcmc.tracing import jaxprs
 
 # An unknown operation is continued along its secant over this share of the way.
 _SECANT = 1 / 8
@@ -29,30 +30,23 @@ def guided(function: Callable[..., Any], guides: tuple[int, ...]) -> Callable[..
 
 def evaluate(marked: Marked, *arguments: Any) -> list[Any]:
     """The program's results, with each suspect on the guide's branch. For use inside `guided`."""
-    jaxpr, constants = marked.closed.jaxpr, marked.closed.consts
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else values[atom]
-
-    for number, equation in enumerate(jaxpr.eqns):
-        operands, inner = list(map(read, equation.invars)), marked.suspects.get(number)
+    def rule(number: int, equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        inner = marked.suspects.get(number)
         if inner is None:
-            results = _apply(equation, operands)
-        elif not inner:
-            results = _continued(equation, operands)
-        elif equation.primitive.name in BODIES:
-            results = _apply(equation, operands, **_bodies(equation, inner))
-        else:
-            results = evaluate(inner[0], *operands)
-        values.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+            return _apply(equation, operands)
+        if not inner:
+            return _continued(equation, operands)
+        if equation.primitive.name in BODIES:
+            return _apply(equation, operands, **_bodies(equation, inner))
+        return evaluate(inner[0], *operands)
+
+    closed = marked.closed
+    return jaxprs.interpret(closed.jaxpr, [*closed.consts, *arguments], jaxprs.value_of, rule)
 
 
 def _apply(equation: core.JaxprEqn, operands: Sequence[Any], **changes: Any) -> Sequence[Any]:
-    primitive = equation.primitive
-    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
-    return results if primitive.multiple_results else [results]
+    return jaxprs.bind(equation.primitive, equation.params | changes, *operands)
 
 
 def _bodies(equation: core.JaxprEqn, inner: list[Marked]) -> dict[str, Any]:

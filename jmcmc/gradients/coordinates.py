@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 
 from jmcmc.core.dependent import Dependent
-from jmcmc.core.pytree import PyTree, is_float
 from jmcmc.core.support import Support
 from jmcmc.core.target import Block, Target, float_dtype
 from jmcmc.gradients.change import change
+from jmcmc.pytree import PyTree, is_float
 
 
 def continuous_coordinates(target: Target, position: PyTree) -> jax.Array:

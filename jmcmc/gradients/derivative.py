@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.callbacks import require_callable
-from jmcmc.core.pytree import PyTree
-from jmcmc.core.scans import stable_scan
 from jmcmc.gradients.estimate import Estimate, EstimateWarning, reported
+from jmcmc.pytree import PyTree
+from jmcmc.tracing.scans import stable_scan
 
 # Reverse mode takes two passes for each group of draws, and there are about this many.
 _MOST_FORWARD = 32

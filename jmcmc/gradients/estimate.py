@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmcmc.core.check import DOUBTFUL, INVALID
 from jmcmc.core.errors import SamplingWarning
-from jmcmc.core.pytree import Frozen, PyTree, as_arrays, is_traced, namespace, take
-from jmcmc.core.seal import frozen, seal
 from jmcmc.gradients import guard, verdict
 from jmcmc.gradients.jackknife import Jackknife
 from jmcmc.gradients.packed import Packed, pack
-from jmcmc.run import health
-from jmcmc.run.result import Result
+from jmcmc.pytree import Frozen, PyTree, as_arrays, is_traced, namespace, take
+from jmcmc.results.result import Result
+from jmcmc.tracing.no_gradients import forbid_gradients, stop_gradients
 
 _SENTENCES = {
     "not finite": "The estimate is NaN or infinite. Check f, and its derivatives, at the draws.",
@@ -76,9 +76,9 @@ class Estimate(Frozen):
         kernel = result.kernel.replace(signature=None)
         kernel = kernel.replace(target=type(kernel.target)(None, kernel.target.support))
         run = result.replace(draws=None, info=None, logdensity=None, kernel=kernel, draw_count=0)
-        records = pack((result.checks, result.tally, np.int32(result.draw_count)))
-        run = run.replace(checks=None, tally=None)
-        problems = [c for c in result.checks if c.severity in (health.INVALID, health.DOUBTFUL)]
+        records = pack((result.checks, result.sampler_statistics, np.int32(result.draw_count)))
+        run = run.replace(checks=None, sampler_statistics=None)
+        problems = [c for c in result.checks if c.severity in (INVALID, DOUBTFUL)]
         xp = namespace(problems)
         failed = xp.stack([check.failed for check in problems])
         excusable = np.array([check.topic in verdict.COORDINATE_TOPICS for check in problems])
@@ -125,9 +125,9 @@ class Estimate(Frozen):
     @property
     def result(self) -> Result:
         """The run behind it, with last states, tuning and `summary()`, but no draws or density."""
-        checks, tally, count = self.records.unpack()
+        checks, statistics, count = self.records.unpack()
         count = 0 if is_traced(count) else int(count.max())
-        return self.run.replace(checks=checks, tally=tally, draw_count=count)
+        return self.run.replace(checks=checks, sampler_statistics=statistics, draw_count=count)
 
     @property
     def ok(self) -> Any:
@@ -166,7 +166,7 @@ class Estimate(Frozen):
 def reported(estimate: Estimate) -> Estimate:
     """`estimate`, after warning of any known doubt, at the line that made the public call."""
     if not is_traced(ok := estimate.ok) and not np.all(ok):
-        warnings.warn(" ".join(frozen(estimate).problems), EstimateWarning, stacklevel=4)
+        warnings.warn(" ".join(stop_gradients(estimate).problems), EstimateWarning, stacklevel=4)
     return estimate
 
 
@@ -184,7 +184,7 @@ def _summarise(
 ) -> tuple[PyTree, PyTree, jax.Array, verdict.Mixing]:
     value, fixed = jackknife.value(), jax.lax.stop_gradient(jackknife)
     # The derivative of an error bar is not the error bar of the derivative.
-    stderr = seal(fixed.stderr(), jackknife)
+    stderr = forbid_gradients(fixed.stderr(), jackknife)
     broken = ~jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(value)]).all()
     mixing = jax.tree.map(operator.or_, earlier, verdict.mixing(fixed, chains, draws))
     return value, stderr, broken, mixing

@@ -7,12 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmcmc.core import settings
 from jmcmc.core.callbacks import require_callable
-from jmcmc.core.pytree import PyTree, as_arrays, is_traced
+from jmcmc.core.check import INVALID
 from jmcmc.core.sampler import Sampler
-from jmcmc.core.scans import stable_scan
-from jmcmc.core.seal import frozen, seal
-from jmcmc.core.staging import Staged, stage
 from jmcmc.gradients import carry, reweight, verdict
 from jmcmc.gradients.estimate import Estimate, as_inexact, reported
 from jmcmc.gradients.guard import guard
@@ -20,11 +18,13 @@ from jmcmc.gradients.jackknife import Jackknife
 from jmcmc.gradients.lines import Model
 from jmcmc.gradients.reach import Reach
 from jmcmc.gradients.transport import Transported, transported
-from jmcmc.run import health
+from jmcmc.pytree import PyTree, as_arrays, is_traced
+from jmcmc.results.result import Result
 from jmcmc.run.execute import run
-from jmcmc.run.result import Result
 from jmcmc.run.setup import Setup, prepare
-from jmcmc.samplers import settings
+from jmcmc.tracing.no_gradients import forbid_gradients, stop_gradients
+from jmcmc.tracing.scans import stable_scan
+from jmcmc.tracing.staging import Staged, stage
 
 
 class Call(NamedTuple):
@@ -115,13 +115,13 @@ def estimate_from(call: Call, f: Staged | None, result: Result) -> Estimate:
         jackknife = reweight.log_ratio(target, draws, call.transport)
     else:
         jackknife = reweight.average(target, f, draws, call.transport)
-        unseen = verdict.unseen_event(target, f, call.setup.example, frozen(jackknife))
+        unseen = verdict.unseen_event(target, f, call.setup.example, stop_gradients(jackknife))
     jackknife, flaws, differentiated = guard(
         jackknife, Model(target, f), call.reach, draws, bool(call.transport)
     )
-    if is_traced(invalid := result.failed(health.INVALID)):
+    if is_traced(invalid := result.failed(INVALID)):
         jackknife = _blanked(jackknife, invalid)
-    state, statistics = seal((result.state, result.statistics), target)
+    state, statistics = forbid_gradients((result.state, result.statistics), target)
     result = result.replace(state=state, statistics=statistics)
     hidden = np.True_ if f is None else differentiated
     return Estimate.of(jackknife, result, flaws | {"unseen": unseen}, hidden)
@@ -157,9 +157,7 @@ def begin(
     earlier = init.result if isinstance(init, Estimate) else init
     if isinstance(earlier, Result) and sampler is None:
         carry.refuse_stale_moves(earlier)
-    setup = prepare(
-        key, logdensity, earlier, sampler, support, chains, warmup, engine, mesh, checkpoint
-    )
+    setup = prepare(key, logdensity, earlier, sampler, support, chains, warmup, engine, mesh)
     count = setup.chains * settings.whole(draws, "draws")
     if not 2 <= count < 2**31:
         raise ValueError(f"An estimate needs from 2 to 2**31 draws in all, but got {count}.")
@@ -167,14 +165,16 @@ def begin(
     moved = transported(kernel, setup.example, count) if transport else ()
     # An earlier estimate has answered for its own start.
     starts = None if isinstance(init, Estimate) else setup.start.positions
-    start = frozen(setup.start)
+    start = stop_gradients(setup.start)
     if isinstance(earlier, Result) and support is not None:
         start = carry.follow_supports(start, earlier)
     # In a training loop, sorting each step's draws for R-hat would cost more than making them.
     setup = setup._replace(ranked=bool(setup.warmup) or not isinstance(earlier, Result))
 
     def sample() -> Result:
-        result = run(setup._replace(start=start), draws, thin, None, True, progress)
+        result = run(
+            setup._replace(start=start), draws, thin, progress=progress, checkpoint=checkpoint
+        )
         # A checkpoint may have left them on disk.
         return result.replace(draws=jax.tree.map(jnp.asarray, result.draws))
 

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jmcmc.core import jaxprs
-from jmcmc.core.pytree import PyTree
-from jmcmc.core.scans import stable_scan
-from jmcmc.core.staging import Program, Staged
+from jmcmc.pytree import PyTree
+from jmcmc.tracing import jaxprs
+from jmcmc.tracing.scans import stable_scan
+from jmcmc.tracing.staging import Program, Staged
 
 # With more inputs than this, a gradient for each draw is too large, and reverse mode is the way.
 _MOST_INPUTS = 2048

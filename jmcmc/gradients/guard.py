@@ -14,14 +14,14 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jmcmc.core.pytree import PyTree, is_traced
-from jmcmc.core.scans import stable_scan
-from jmcmc.core.seal import frozen, is_varied
 from jmcmc.gradients import boundaries, jumps
 from jmcmc.gradients.jackknife import Jackknife
 from jmcmc.gradients.lines import Lines, Model
 from jmcmc.gradients.reach import Reach
 from jmcmc.gradients.reweight import end_to_end
+from jmcmc.pytree import PyTree, is_traced
+from jmcmc.tracing.no_gradients import is_varied, stop_gradients
+from jmcmc.tracing.scans import stable_scan
 
 _STAND_STILL = "sample in coordinates where it and the support stand still, without transport."
 SENTENCES = {
@@ -155,7 +155,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, check: _Check) -> A
 
     for axes in check.batch_axes:
         spoil = jax.vmap(spoil, (axes, tuple(axes[1 + n] for n in varied)))
-    found, tangent = spoil(frozen(tuple(primals)), tuple(tangents[1 + n] for n in varied))
+    found, tangent = spoil(stop_gradients(tuple(primals)), tuple(tangents[1 + n] for n in varied))
     # Through these two zeros, a further derivative is checked for jumps and for kinks.
     higher, more = _guard.bind(*primals, check=check._replace(order=check.order + 1))
     return [zero, flags | found | more], [tangent * (1 + zero + higher), unflagged]

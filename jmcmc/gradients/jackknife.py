@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import PyTree
+from jmcmc.pytree import PyTree
 
 ENOUGH_GROUPS = 32
 _MOST_GROUPS = 64

@@ -15,12 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jmcmc.core.pytree import PyTree, take
 from jmcmc.gradients.batches import map_in_batches
 from jmcmc.gradients.branches import PARAMETERS, Marked, Source, mark
 from jmcmc.gradients.continuation import evaluate, guided
 from jmcmc.gradients.forward import with_forward_mode
 from jmcmc.gradients.lines import NUDGE, Lines, Model, irregular, under_nudges
+from jmcmc.pytree import PyTree, take
 
 _BISECTED = 64
 _HALVINGS = 24

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.dependent import Dependent
-from jmcmc.core.pytree import PyTree, is_float, take
-from jmcmc.core.staging import Staged
 from jmcmc.core.support import Support
 from jmcmc.core.target import Target
 from jmcmc.gradients.batches import map_in_batches
 from jmcmc.gradients.branches import NOTHING, PARAMETERS, POSITION, Source, union
 from jmcmc.gradients.coordinates import bounds_at, continuous_coordinates, displace
+from jmcmc.pytree import PyTree, is_float, take
+from jmcmc.tracing.staging import Staged
 
 _FEWEST_LINES, _MOST_LINES = 256, 4096
 # No mass crosses a place whose log-density is this far below the lowest among the draws.

@@ -6,28 +6,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core import random
+from jmcmc.core import random, settings
+from jmcmc.core.check import DOUBTFUL, INVALID, Check
 from jmcmc.core.errors import SamplingError
 from jmcmc.core.kernel import Kernel
-from jmcmc.core.pytree import PyTree, is_traced, select, take
 from jmcmc.core.sampler import Sampler, blank_info
-from jmcmc.core.scans import stable_scan
-from jmcmc.core.seal import frozen
 from jmcmc.core.state import State
 from jmcmc.core.target import Target
 from jmcmc.gradients import bridges
 from jmcmc.gradients.estimate import Estimate, reported
 from jmcmc.gradients.expectation import begin, estimate_from
-from jmcmc.run import health
+from jmcmc.pytree import PyTree, is_traced, select, take
+from jmcmc.results.result import Result
 from jmcmc.run.default import default_sampler
-from jmcmc.run.result import Result
 from jmcmc.run.setup import prepare
-from jmcmc.samplers import settings
-from jmcmc.samplers.conditional import MISMATCH_LIMIT, Conditional
-from jmcmc.samplers.reference import Reference
-from jmcmc.samplers.tempered import Tempered
+from jmcmc.samplers.conditional import MISMATCH_LIMIT, Conditional, ConditionalTest, Flows, mismatch
+from jmcmc.samplers.tempering.reference import Reference
+from jmcmc.samplers.tempering.tempered import Tempered
+from jmcmc.tracing.no_gradients import stop_gradients
+from jmcmc.tracing.scans import stable_scan
 
-_AUDIT_CHAINS, _AUDIT_STEPS = 32, 256
+_TEST_CHAINS, _TEST_STEPS = 32, 256
 _UNCOVERED = (
     "The reference does not cover the target: its log-density is not finite at {share:.2%} of the "
     "target's draws. Use a reference that is positive wherever the target is, such as the prior."
@@ -84,9 +83,9 @@ def log_normalizer(
         if getattr(sampler, "reference", None) is None:  # No ladder of this kind to carry on.
             sampler = default_sampler(plain.start.kernel.target, plain.example)
     tempered = _tempered(sampler, Reference.of(reference))
-    bridged = bridges.Bridged.of(tempered, plain.chains, draws, thin)
+    bridged = bridges.Bridged(tempered, plain.chains, draws, thin)
     call = begin(key, logdensity, init, bridged, transport, **options)
-    result = _checked(call.sample(), frozen(call.setup.start.key), call.setup.example)
+    result = _checked(call.sample(), stop_gradients(call.setup.start.key), call.setup.example)
 
     estimate = estimate_from(call, None, result)
     whole, shifts = bridges.log_ratio(
@@ -115,40 +114,39 @@ def _checked(result: Result, key: jax.Array, example: PyTree) -> Result:
     draw, logdensity = result.kernel.sampler.reference  # type: ignore[attr-defined]
     target = Target(logdensity, result.kernel.target.support)
     exact = Conditional(lambda key, _: draw(key)).bind(target, example)
-    audited = Kernel(target, exact.begin_tuning(target, example))
-    score = _audit(audited, key, take(result.state.position, 0))
+    score = np.float32(0)
+    if ConditionalTest().start(exact, target, example).settings():
+        score = _mismatch(Kernel(target, exact), key, take(result.state.position, 0))
     share = result.state.memory.record.means["uncovered"].mean()
     checks = (
-        health.Check(share > 0, {"share": share}, "uncovered", health.INVALID, sentence=_UNCOVERED),
-        health.Check(
+        Check(share > 0, {"share": share}, "uncovered", INVALID, sentence=_UNCOVERED),
+        Check(
             score > MISMATCH_LIMIT,
             {"score": score},
             "reference",
-            health.DOUBTFUL,
+            DOUBTFUL,
             sentence=_MISMATCH,
         ),
     )
     result = result.replace(checks=result.checks + checks)
-    if not is_traced(result.checks) and result.failed(health.INVALID):
-        raise SamplingError(" ".join(result.sentences(health.INVALID)), result)
+    if not is_traced(result.checks) and result.failed(INVALID):
+        raise SamplingError(" ".join(result.sentences(INVALID)), result)
     return result
 
 
 @jax.jit
-def _audit(kernel: Kernel, key: jax.Array, position: PyTree) -> jax.Array:
+def _mismatch(kernel: Kernel, key: jax.Array, position: PyTree) -> jax.Array:
     """By how many standard errors a `Conditional`'s draws disagree with its target."""
-    sampler: Any = kernel.sampler
-    if not sampler.auditing:
-        return jnp.zeros((), np.float32)
+    sampler, target, test = kernel.sampler, kernel.target, ConditionalTest()
+    state = State(position, target(position), jnp.zeros((), np.uint32), blank_info(sampler))
 
-    def of_chain(chain: jax.Array) -> Any:
-        def step(number: jax.Array, notes: Any) -> Any:
+    def of_chain(chain: jax.Array) -> Flows:
+        def step(number: jax.Array, flows: Flows) -> Flows:
             own = random.fold(random.fold(key, 0, random.MAX_CHAINS - 1), number, chain)
-            moved, new = sampler.explore(own, kernel.target, state, notes, None)
+            moved = sampler.step(own, target, state)
             # A reference may reach beyond the support. Such draws are no evidence either way.
-            return select(moved.info.accepted, new, notes)
+            return select(moved.info.accepted, test.probe(own, target, moved, flows), flows)
 
-        return jax.lax.fori_loop(0, _AUDIT_STEPS, step, sampler.notes(kernel.target, state))
+        return jax.lax.fori_loop(0, _TEST_STEPS, step, test.init(sampler, target, state))
 
-    state = State(position, kernel.target(position), jnp.zeros((), np.uint32), blank_info(sampler))
-    return sampler.pool(jax.vmap(of_chain)(jnp.arange(_AUDIT_CHAINS)), None, None)[0].mismatch
+    return mismatch(jax.vmap(of_chain)(jnp.arange(_TEST_CHAINS)))

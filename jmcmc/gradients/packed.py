@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jmcmc.core.pytree import Frozen, PyTree, namespace, static
+from jmcmc.pytree import Frozen, PyTree, namespace, static
 
 
 class Packed(Frozen):

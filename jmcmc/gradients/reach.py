@@ -9,12 +9,11 @@ from typing import NamedTuple
 import jax
 
 from jmcmc.core.kernel import Kernel
-from jmcmc.core.pytree import PyTree, is_float
-from jmcmc.core.sampler import moves
-from jmcmc.core.staging import Staged
+from jmcmc.core.sampler import is_built_in, samplers_in
+from jmcmc.core.wrapper import unconstrained_leaves
 from jmcmc.gradients.branches import NOTHING, PARAMETERS, POSITION, Source, mark, union
-from jmcmc.samplers.proposals import Independence, MetropolisHastings, SymmetricProposal
-from jmcmc.samplers.ratio import RatioMetropolis
+from jmcmc.pytree import PyTree, is_float
+from jmcmc.tracing.staging import Staged
 
 
 class Reach(NamedTuple):
@@ -31,17 +30,15 @@ class Reach(NamedTuple):
     @classmethod
     def of(cls, kernel: Kernel, example: PyTree, starts: PyTree) -> "Reach":
         """`starts` is `None` if they are known to hold nothing of the parameters."""
-        parts = [part for _, part, _ in moves(kernel.sampler)]
-        local = SymmetricProposal | MetropolisHastings
-        proposals = [
-            *(p.propose for p in parts if isinstance(p, local) and not isinstance(p, Independence)),
-            *(p.move for p in parts if isinstance(p, RatioMetropolis)),
-        ]
-        built_in = all(type(part).__module__.startswith("jmcmc.") for part in parts)
-        if starts is None or (built_in and not proposals):
+        inner = [part.traits() for part in samplers_in(kernel.sampler)]
+        local = (traits.proposal for traits in inner if not traits.independent)
+        proposals = [proposal for proposal in local if isinstance(proposal, Staged)]
+        if starts is None or (is_built_in(kernel.sampler) and not proposals):
             return cls([], proposals)
-        leaves = zip(kernel.target.leaves(starts), roaming(kernel, example), strict=True)
-        return cls([x for (s, x), roams in leaves if not (s.is_discrete or roams)], proposals)
+        leaves = zip(kernel.target.leaves(starts), with_density(kernel, example), strict=True)
+        return cls(
+            [x for (s, x), has_density in leaves if not (s.is_discrete or has_density)], proposals
+        )
 
     def faults(self, varied: list[bool]) -> tuple[list[bool], list[bool]]:
         """For each leaf: whether it is in a start, and whether it wraps or cuts off a proposal."""
@@ -52,9 +49,9 @@ class Reach(NamedTuple):
         return [n < len(self.starts) for n in range(len(varied))], folded
 
 
-def roaming(kernel: Kernel, example: PyTree) -> tuple[bool, ...]:
+def with_density(kernel: Kernel, example: PyTree) -> tuple[bool, ...]:
     """For each leaf, whether its draws are known to have a density over its whole support."""
-    return tuple(jax.tree.leaves(kernel.sampler.roams(kernel.target, example)))
+    return tuple(jax.tree.leaves(unconstrained_leaves(kernel.sampler, kernel.target, example)))
 
 
 def _folds(proposal: Staged, varied: tuple[bool, ...]) -> bool:

@@ -12,8 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import random
-from jmcmc.core.pytree import PyTree, take
-from jmcmc.core.staging import Staged
 from jmcmc.core.target import Target
 from jmcmc.gradients.batches import sum_groups
 from jmcmc.gradients.change import change
@@ -21,6 +19,8 @@ from jmcmc.gradients.coordinates import continuous_coordinates, follow
 from jmcmc.gradients.forward import with_forward_mode
 from jmcmc.gradients.jackknife import Jackknife, along_groups, group_edges
 from jmcmc.gradients.transport import Transported, fit_fields
+from jmcmc.pytree import PyTree, take
+from jmcmc.tracing.staging import Staged
 
 
 class _Sums(NamedTuple):

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.kernel import Kernel
-from jmcmc.core.pytree import PyTree, take
 from jmcmc.core.target import Target
 from jmcmc.gradients.batches import sum_groups
 from jmcmc.gradients.change import change
 from jmcmc.gradients.coordinates import continuous_coordinates, follow
-from jmcmc.gradients.reach import roaming
+from jmcmc.gradients.reach import with_density
+from jmcmc.pytree import PyTree, take
 
 MOST_COORDINATES = 500
 _MOST_COUPLED = 30
@@ -49,8 +49,12 @@ def transported(kernel: Kernel, example: PyTree, count: int) -> Transported:
 
     Moves of the user's own may keep a leaf on a circle or a sphere, which a field would leave.
     """
-    pairs = zip(kernel.target.leaves(example), roaming(kernel, example), strict=True)
-    parts = [np.full(s.free_shape(x.shape), roams) for (s, x), roams in pairs if not s.is_discrete]
+    pairs = zip(kernel.target.leaves(example), with_density(kernel, example), strict=True)
+    parts = [
+        np.full(s.free_shape(x.shape), has_density)
+        for (s, x), has_density in pairs
+        if not s.is_discrete
+    ]
     free = [bool(flag) for part in parts for flag in part.flat]
     if any(free) or not free:
         _check_size(sum(free), count)

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import PyTree
-from jmcmc.core.staging import Program, Staged
 from jmcmc.core.target import Target
 from jmcmc.gradients.branches import MOVING, NOTHING, POSITION, Source, mark
 from jmcmc.gradients.jackknife import ENOUGH_GROUPS, Jackknife, along_groups
+from jmcmc.pytree import PyTree
+from jmcmc.tracing.staging import Program, Staged
 
 SENTENCES = {
     "few": (

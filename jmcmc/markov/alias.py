@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import random
-from jmcmc.core.pytree import is_traced, namespace
 from jmcmc.markov.arrays import Array, constant, is_sparse, numeric, search_sorted
+from jmcmc.pytree import is_traced, namespace
 
 _COIN_BITS = 31
 _NARROW = 16

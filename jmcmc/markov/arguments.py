@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jmcmc.core.pytree import is_traced
 from jmcmc.markov import checks, labelled
 from jmcmc.markov.arrays import Array
 from jmcmc.markov.states import States, plain
+from jmcmc.pytree import is_traced
 
 
 def as_mask(targets: Any, states: States) -> Array | None:

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import is_traced, namespace
-from jmcmc.core.scans import stable_scan
+from jmcmc.pytree import is_traced, namespace
+from jmcmc.tracing.scans import stable_scan
 
 Array = Any  # NumPy's or JAX's
 DENSE_STATES = 2048  # A sparse matrix of up to this many states is solved as a dense one.

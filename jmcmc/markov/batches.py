@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jmcmc import engines
-from jmcmc.core.scans import stable_scan
 from jmcmc.diagnostics.backend import TRACED
+from jmcmc.tracing.scans import stable_scan
 
 _MOST_STATES = 16
 _BLOCK_CHAINS = 1024

@@ -9,9 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jmcmc.core import random
-from jmcmc.core.pytree import is_traced, namespace, static
-from jmcmc.core.seal import refuse_discrete
+from jmcmc.core import random, settings
 from jmcmc.markov import (
     arguments,
     checks,
@@ -27,7 +25,8 @@ from jmcmc.markov.arrays import Array, is_sparse, largest, normalize
 from jmcmc.markov.labelled import Labels
 from jmcmc.markov.matrix import Matrix
 from jmcmc.markov.states import States
-from jmcmc.samplers import settings
+from jmcmc.pytree import is_traced, namespace, static
+from jmcmc.tracing.no_gradients import refuse_discrete
 
 
 class MarkovChain(Matrix):

@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import is_traced, namespace
 from jmcmc.markov.arrays import Array, is_sparse
+from jmcmc.pytree import is_traced, namespace
 
 SUM_TOLERANCE = 1e-4
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jmcmc.core.pytree import namespace
 from jmcmc.markov.arrays import Array, constant, is_sparse, numeric, share
+from jmcmc.pytree import namespace
 
 MOST_GIBBS_STATES = 4096
 _MOST_SHUFFLED_ENTRIES = 2**28

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import is_traced, namespace
 from jmcmc.markov.arrays import (
     Array,
     constant,
@@ -18,6 +17,7 @@ from jmcmc.markov.arrays import (
 )
 from jmcmc.markov.batches import with_shortcut
 from jmcmc.markov.elimination import Factors, Weights, factor, stationary_weights
+from jmcmc.pytree import is_traced, namespace
 
 BALANCE_TOLERANCE = 1e-5  # relative, and loose enough for a matrix rounded to float32
 

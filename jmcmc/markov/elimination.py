@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jmcmc.core.pytree import namespace
 from jmcmc.markov.arrays import (
     Array,
     constant,
@@ -25,6 +24,7 @@ from jmcmc.markov.arrays import (
     share,
     solve_triangular,
 )
+from jmcmc.pytree import namespace
 
 _BLOCK = 64
 _TRACED_BLOCKS = 8  # Each is a loop to compile.

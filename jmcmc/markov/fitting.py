@@ -15,13 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.kernel import Kernel, kernel
-from jmcmc.core.pytree import namespace
-from jmcmc.core.scans import stable_scan
 from jmcmc.core.state import State
 from jmcmc.markov import checks, labelled, structure
 from jmcmc.markov.arrays import Array, normalize
 from jmcmc.markov.states import States
+from jmcmc.pytree import namespace
 from jmcmc.samplers.hmc import HMC
+from jmcmc.tracing.scans import stable_scan
 
 _NEWTON_STEPS = 200
 _TRAJECTORIES = 60

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import Frozen, is_traced, namespace, static
 from jmcmc.markov import alias, checks, dense, powers
 from jmcmc.markov.arrays import DENSE_STATES, Array, is_sparse, normalize
 from jmcmc.markov.structure import Structure, analyse
+from jmcmc.pytree import Frozen, is_traced, namespace, static
 
 _MOST_ENTRIES = 2**28  # in a table by state and class
 

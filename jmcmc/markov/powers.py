@@ -9,8 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jmcmc.core.pytree import is_traced, namespace
-from jmcmc.core.scans import stable_scan
 from jmcmc.markov.arrays import (
     Array,
     constant,
@@ -20,6 +18,8 @@ from jmcmc.markov.arrays import (
     normalize,
     numeric,
 )
+from jmcmc.pytree import is_traced, namespace
+from jmcmc.tracing.scans import stable_scan
 
 _MOST_DOUBLINGS = 120
 

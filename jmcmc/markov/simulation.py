@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc import engines
-from jmcmc.core import random
-from jmcmc.core.pytree import namespace
-from jmcmc.core.scans import stable_scan
+from jmcmc.core import random, settings
 from jmcmc.markov.alias import Tables, build
 from jmcmc.markov.arrays import Array
-from jmcmc.samplers import settings
+from jmcmc.pytree import namespace
+from jmcmc.tracing.scans import stable_scan
 
 MOST_STATES_RECORDED = 2**31 - 1
 # Starts are drawn as if at a step that no path reaches.

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import is_traced
 from jmcmc.markov.arrays import Array, search_sorted
+from jmcmc.pytree import is_traced
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,10 @@ from jax.extend import core
 from jmcmc.bridges import paths
 from jmcmc.core.blackbox import boxes_in
 from jmcmc.core.model import Model
-from jmcmc.core.pytree import PyTree, is_float, leaf_names
 from jmcmc.core.sampler import Sampler
-from jmcmc.core.staging import Program
 from jmcmc.core.support import Integer, Permutation, Real
 from jmcmc.core.target import Target, Undeclared
+from jmcmc.pytree import PyTree, is_float, leaf_names
 from jmcmc.samplers.cycle import Cycle
 from jmcmc.samplers.enumerate import Enumerate
 from jmcmc.samplers.fitted import FittedMetropolis
@@ -26,6 +25,8 @@ from jmcmc.samplers.leaves import block_of
 from jmcmc.samplers.locality import Locality
 from jmcmc.samplers.metropolis import Metropolis
 from jmcmc.samplers.permute import Permute
+from jmcmc.tracing import jaxprs
+from jmcmc.tracing.staging import Program
 
 _MOST_ENUMERATED = 4096
 _MOST_ENUMERATED_BY_CALLS = 8
@@ -74,9 +75,11 @@ def _maker(target: Target, position: PyTree, number: int, support: Any) -> Maker
     if isinstance(support, Permutation):
         return Permute
     if not support.is_discrete:
-        slopes = differentiable_leaves(target.logdensity.program)
+        has_gradient = differentiable_leaves(target.logdensity.program)
         # A flat density on a constrained leaf still has the Jacobian's gradient.
-        is_smooth = slopes is not None and (slopes[number] or not isinstance(support, Real))
+        is_smooth = has_gradient is not None and (
+            has_gradient[number] or not isinstance(support, Real)
+        )
         return HMC if is_smooth else Metropolis
     most = _MOST_ENUMERATED_BY_CALLS if boxes_in(target) else _MOST_ENUMERATED
     if (support.count or np.inf) <= most:
@@ -113,8 +116,4 @@ def differentiable_leaves(program: Program) -> tuple[bool, ...] | None:
         jaxpr = jax.make_jaxpr(pull_back)(weight, data, leaves).jaxpr
     except (TypeError, ValueError, NotImplementedError):
         return None  # How JAX refuses: a callback, a while loop, a primitive with no rule.
-    reached = {id(jaxpr.invars[0])}
-    for equation in jaxpr.eqns:
-        if any(id(var) in reached for var in equation.invars):
-            reached.update(map(id, equation.outvars))
-    return tuple(id(var) in reached for var in jaxpr.outvars)
+    return tuple(0 in inputs for inputs in jaxprs.dependencies(jaxpr))

@@ -9,12 +9,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jmcmc.core.blackbox import boxes_in
 from jmcmc.core.kernel import Kernel
-from jmcmc.core.keys import from_bits, to_bits
-from jmcmc.core.pytree import PyTree, is_traced
-from jmcmc.core.staging import is_deferred
 from jmcmc.engines.sharded import chain_sharding
-from jmcmc.run import identity
+from jmcmc.pytree import PyTree, from_bits, is_traced, to_bits
 from jmcmc.run.setup import Setup
+from jmcmc.tracing.staging import is_deferred
 
 
 class Devices(NamedTuple):
@@ -130,7 +128,7 @@ def _has_own_mesh(kernel: Kernel) -> bool:
 
 
 def _refuse_different_runs(devices: Devices, setup: Setup) -> None:
-    parts = identity.of_setup(setup)
+    parts = setup.identity()
     digests = devices.gather([list(bytes.fromhex(digest)) for digest in parts.values()])
     differs = (digests != digests[0]).any((0, 2))
     if differs.any():

@@ -1,7 +1,6 @@
-"""Draw from a tuned kernel, a piece at a time."""
+"""Draw from a tuned kernel, a chunk at a time."""
 
 import functools
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,83 +10,76 @@ from jax.sharding import Mesh
 from jmcmc import engines
 from jmcmc.core import blackbox, random
 from jmcmc.core.kernel import Kernel
-from jmcmc.core.pytree import PyTree, is_traced, take
-from jmcmc.core.staging import Staged
 from jmcmc.core.state import State
 from jmcmc.core.target import float_dtype
 from jmcmc.diagnostics import running as sums
+from jmcmc.diagnostics.pytrees import absorb
+from jmcmc.pytree import PyTree, is_traced, namespace, repeat_rows
+from jmcmc.results.sampler_statistics import SamplerStatistics
 from jmcmc.run.devices import Devices
-from jmcmc.run.keeper import Drawn, Keeper, Warm
-from jmcmc.run.measure import absorb
 from jmcmc.run.plan import UNROLL, Plan
-from jmcmc.run.progress import Interruption, Report
 from jmcmc.run.setup import Setup
-from jmcmc.run.tally import Tally
+from jmcmc.run.state import RunState, Stage
+from jmcmc.tracing.staging import Staged
 
+# Under this many operations, a step takes less time on a GPU than its launch does.
 _SMALL_COST = 5000
 
 
-class Monitor(NamedTuple):
-    """What hears of each piece, and what may stop the run after it."""
-
-    report: Report
-    interruption: Interruption
-    watch: blackbox.Watch
-
-
-def draw(
-    setup: Setup,
-    warm: Warm,
-    keep: Staged | None,
-    plan: Plan,
-    devices: Devices,
-    keeper: Keeper,
-    monitor: Monitor,
-) -> tuple[Drawn, PyTree]:
-    """Give `keeper` the draws that it lacks, or fewer after Ctrl-C or a black box's failure.
-
-    Also returns the last value of `keep` in each chain, or `None` if there is none.
-    """
-    kernel, states, running = warm.kernel, warm.states, None
+def begin_drawing(state: RunState, setup: Setup, plan: Plan) -> RunState:
+    """The state after warm-up, with nothing drawn or counted yet."""
+    running, draw = None, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), plan.shape)
     if not plan.store:
-        quantities = sum(leaf.size for leaf in jax.tree.leaves(plan.shape))
-        running = sums.start(setup.chains, quantities, float_dtype(plan.shape), plan.draws)
-    drawn = keeper.resume_drawing(Drawn(states, Tally.blank(kernel, states), running, None))
-    traced = is_traced(states)
-    capacity = plan.draws if traced and plan.store else plan.capacity
-    thin = None if plan.thin == 1 else np.uint32(plan.thin)
-    shared = devices.share((kernel, keep, setup.start.key, thin))
+        quantities = sum(leaf.size for leaf in jax.tree.leaves(draw))
+        running = sums.start(setup.chains, quantities, float_dtype(draw), plan.draws)
+    return state._replace(
+        first=state.states.position,
+        sampler_statistics=SamplerStatistics.blank(setup.start.kernel, state.states),
+        running=running,
+        kept=plan.keep and repeat_rows(draw, setup.chains),
+    )
 
-    def advance(drawn: Drawn, count: Any) -> tuple[Drawn, Any, PyTree]:
-        carry = devices.split((drawn.states, drawn.tally))
-        carry, records, kept, used = devices.fetch(
-            _piece(*shared, *carry, count, capacity, plan.store, setup.engine, devices.mesh)
+
+class Drawing:
+    """The chunks of one run's draws."""
+
+    def __init__(
+        self, state: RunState, setup: Setup, plan: Plan, devices: Devices, watch: blackbox.Watch
+    ) -> None:
+        self.setup, self.plan, self.devices, self.watch = setup, plan, devices, watch
+        # Under a trace, chunks only bound the memory that running statistics take.
+        self.capacity = plan.draws if is_traced(state) and plan.store else plan.capacity
+        thin = None if plan.thin == 1 else np.uint32(plan.thin)
+        kernel = setup.start.kernel.tuned(state.adapter)
+        self.shared = devices.share((kernel, plan.keep, setup.start.key, thin))
+        is_small = setup.cost.evaluations == 1 and 0 < kernel.target.cost < _SMALL_COST
+        waits_on_launches = is_small and jax.default_backend() != "cpu"
+        self.unroll = UNROLL if setup.engine == "scan" and waits_on_launches else 1
+
+    def stages(self, done: int) -> list[tuple[int, int, int]]:
+        """Those that follow the first `done` draws."""
+        firsts = range(done, self.plan.draws, self.capacity)
+        return [(first, min(first + self.capacity, self.plan.draws), 0) for first in firsts]
+
+    def advance(self, state: RunState, stage: Stage) -> tuple[RunState, PyTree]:
+        """The state after a chunk, and its records if they are to be stored."""
+        devices, plan, running = self.devices, self.plan, state.running
+        count = namespace(stage).asarray(stage.last - stage.first, np.int32)
+        carry = devices.split((state.states, state.sampler_statistics))
+        how = self.capacity, plan.store, self.unroll, self.setup.engine, devices.mesh
+        carry, records, kept, engine = devices.fetch(_chunk(*self.shared, *carry, count, *how))
+        if running is not None and not is_traced(stage):
+            running = sums.resize(running, _horizon(int(stage.last), plan.draws))
+        if running is not None and not self.watch.has_failed(carry):
+            running = absorb(running, records, count)
+        state = state._replace(
+            chains=state.chains._replace(states=carry[0]),
+            sampler_statistics=carry[1],
+            running=running,
+            kept=kept,
+            engine=engine,
         )
-        drawn = Drawn(carry[0], carry[1], drawn.running, used)
-        if not plan.store and not monitor.watch.has_failed(carry):
-            drawn = drawn._replace(running=absorb(drawn.running, records, count))
-        return drawn, records if plan.store else None, kept
-
-    if traced:
-        blank = jax.tree.map(lambda x: jnp.zeros((setup.chains, *x.shape), x.dtype), plan.shape)
-        return _all_at_once(advance, drawn, keep and blank, plan.draws, capacity, keeper)
-    kept = None
-    while keeper.count < plan.draws:
-        count = min(capacity, plan.draws - keeper.count)
-        if not plan.store:
-            horizon = _horizon(keeper.count + count, plan.draws)
-            drawn = drawn._replace(running=sums.resize(drawn.running, horizon))
-        drawn, records, kept = advance(drawn, np.int32(count))
-        # Waiting keeps one piece in memory. Unlike NumPy's, this wait ends at Ctrl-C.
-        jax.block_until_ready(drawn)
-        failed = monitor.watch.has_failed(drawn)
-        keeper.add_piece(drawn, records, count, not failed)
-        monitor.report(count * plan.thin, drawn.tally)
-        if keeper.count < plan.draws and (
-            failed or devices.gather(monitor.interruption.pressed).any()
-        ):
-            break
-    return drawn, kept
+        return state, records if plan.store else None
 
 
 def _horizon(needed: int, draws: int) -> int:
@@ -95,65 +87,40 @@ def _horizon(needed: int, draws: int) -> int:
     return -(-draws >> ((draws // needed).bit_length() - 1))
 
 
-def _all_at_once(
-    advance: Any, drawn: Drawn, kept: PyTree, draws: int, capacity: int, keeper: Keeper
-) -> tuple[Drawn, PyTree]:
-    """Under a trace, pieces only bound the memory that running statistics take."""
-    records, used = None, []
-
-    def piece(number: jax.Array, carry: tuple[Drawn, PyTree]) -> tuple[Drawn, PyTree]:
-        drawn, _, kept = advance(carry[0], jnp.minimum(draws - number * capacity, capacity))
-        used.append(drawn.engine)
-        return drawn._replace(engine=None), kept
-
-    if capacity == draws:
-        drawn, records, kept = advance(drawn, np.int32(draws))
-    else:
-        pieces = np.int32(-(-draws // capacity))
-        drawn, kept = jax.lax.fori_loop(np.int32(0), pieces, piece, (drawn, kept))
-        drawn = drawn._replace(engine=used[0])
-    keeper.add_piece(drawn, records, draws)
-    return drawn, kept
-
-
-@functools.partial(jax.jit, static_argnames=("capacity", "store", "engine", "mesh"))
-def _piece(
+@functools.partial(jax.jit, static_argnames=("capacity", "store", "unroll", "engine", "mesh"))
+def _chunk(
     kernel: Kernel,
     keep: Staged | None,
     key: jax.Array,
-    thin: Any,
+    thin: jax.Array | None,
     states: State,
-    tally: Tally,
+    statistics: SamplerStatistics,
     count: jax.Array,
     capacity: int,
     store: bool,
+    unroll: int,
     engine: str,
     mesh: Mesh | None,
-) -> tuple[tuple[State, Tally], Any, PyTree, engines.Engine]:
+) -> tuple[tuple[State, SamplerStatistics], PyTree, PyTree, engines.Engine]:
     chains = jnp.arange(len(states.count), dtype=np.uint32)
     shared = kernel, keep, key, states.count[0], thin
-    unroll = UNROLL if engine == "scan" and _waits_on_launches(kernel, states) else 1
     step = functools.partial(_one_draw, with_info=store, unroll=unroll)
-    carry = chains, states, tally
+    carry = chains, states, statistics
     job = engines.Job(step, shared, carry, count, capacity, unroll if thin is None else 1)
     carry, records, used = engines.run(job, engine, mesh)
     kept = keep and jax.tree.map(lambda rows: rows[:, count - 1], records[0] if store else records)
     return carry[1:], records, kept, used
 
 
-def _waits_on_launches(kernel: Kernel, states: State) -> bool:
-    """Whether a step is so little work that an accelerator's time goes in starting it."""
-    effort = kernel.sampler.effort(kernel.target, take(states.position, 0))
-    return jax.default_backend() != "cpu" and effort == 1 and 0 < kernel.target.cost < _SMALL_COST
-
-
 def _one_draw(
-    shared: Any, carry: Any, index: jax.Array, with_info: bool, unroll: int
-) -> tuple[Any, Any]:
+    shared: PyTree, carry: PyTree, index: jax.Array, with_info: bool, unroll: int
+) -> tuple[PyTree, PyTree]:
     kernel, keep, key, first_count, thin = shared
     chain = carry[0]
 
-    def step(number: jax.Array, loop: tuple[State, Tally]) -> tuple[State, Tally]:
+    def step(
+        number: jax.Array, loop: tuple[State, SamplerStatistics]
+    ) -> tuple[State, SamplerStatistics]:
         # The count comes from what chains share, so that all that depends on it is shared too.
         before = loop[0].replace(count=first_count + number)
         after = kernel.advance(random.fold(key, before.count, chain), before)
@@ -161,9 +128,11 @@ def _one_draw(
 
     index = index.astype(np.uint32)
     if thin is None:
-        state, tally = step(index, carry[1:])
+        state, statistics = step(index, carry[1:])
     else:
-        state, tally = engines.scan.loop(index * thin, (index + 1) * thin, step, carry[1:], unroll)
+        state, statistics = engines.scan.loop(
+            index * thin, (index + 1) * thin, step, carry[1:], unroll
+        )
     kept = state.position if keep is None else keep(state.position)
     record = (kept, state.info.replace(parts={}), state.logdensity) if with_info else kept
-    return (chain, state, tally), record
+    return (chain, state, statistics), record

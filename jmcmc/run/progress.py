@@ -24,7 +24,7 @@ class Interrupted(KeyboardInterrupt):
 
 @contextlib.contextmanager
 def bar(total: int, done: int, progress: bool | None) -> Iterator[Report]:
-    """Gives `report(steps, arrays)`, to call with each piece's length and what it returns."""
+    """Gives `report(steps, arrays)`, to call with each chunk's length and what it returns."""
     if progress is False:
         yield lambda steps, arrays: None
         return

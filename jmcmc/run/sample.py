@@ -7,14 +7,14 @@ from typing import Any
 
 from jmcmc.core.errors import SamplingWarning
 from jmcmc.core.kernel import Kernel
-from jmcmc.core.pytree import PyTree, is_traced
 from jmcmc.core.sampler import Sampler
-from jmcmc.core.scans import stable_scan
 from jmcmc.core.state import State
+from jmcmc.pytree import PyTree, is_traced
+from jmcmc.results.result import Result
 from jmcmc.run.execute import run
 from jmcmc.run.progress import Interrupted
-from jmcmc.run.result import Result
 from jmcmc.run.setup import prepare
+from jmcmc.tracing.scans import stable_scan
 
 # `jm.warmup` takes this many draws too, to check what it returns.
 _TRIAL_DRAWS = 32
@@ -74,13 +74,11 @@ def sample(
     >>> result.ok, round(float(result.mean))
     (True, 3)
     """
-    setup = prepare(
-        key, logdensity, init, sampler, support, chains, warmup, engine, mesh, checkpoint
-    )
+    setup = prepare(key, logdensity, init, sampler, support, chains, warmup, engine, mesh)
     if keep is None and isinstance(init, Result):
         keep = init.keep
     try:
-        result = run(setup, draws, thin, keep, store, progress)
+        result = run(setup, draws, thin, keep, store, progress, checkpoint)
     except Interrupted as interruption:
         result = interruption.result
     if not is_traced(result.checks) and not result.ok:
@@ -108,5 +106,5 @@ def warmup(
     go on to make is up to you: see `jm.diagnostics`.
     """
     setup = prepare(key, logdensity, init, sampler, support, chains, warmup, engine, mesh)
-    result = run(setup, _TRIAL_DRAWS, 1, None, True, progress)
+    result = run(setup, _TRIAL_DRAWS, progress=progress)
     return result.kernel, result.state

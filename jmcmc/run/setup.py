@@ -1,26 +1,25 @@
 """Turn what the user gave into a bound kernel and a start for each chain."""
 
 import functools
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core import random
+from jmcmc.core import random, settings
+from jmcmc.core.adapter import Adapter, adapter_for
 from jmcmc.core.kernel import Kernel, unbound
 from jmcmc.core.model import declared_support
-from jmcmc.core.pytree import PyTree, as_arrays, namespace
-from jmcmc.core.sampler import Sampler, check_sampler
-from jmcmc.core.staging import Staged, stage
+from jmcmc.core.sampler import Cost, Sampler, Traits, check_sampler
 from jmcmc.core.target import fit_dtypes, resolve_support
-from jmcmc.run.checkpoint.folder import as_folder
-from jmcmc.run.checkpoint.recalled import Recalled
+from jmcmc.pytree import Array, PyTree, as_arrays, namespace
+from jmcmc.results.request import Request, carried_on
+from jmcmc.results.result import Result
 from jmcmc.run.default import default_sampler, refuse_undeclared
-from jmcmc.run.request import Request, carried_on
-from jmcmc.run.result import Result
-from jmcmc.samplers import settings
+from jmcmc.run.state import Chains, place
+from jmcmc.tracing import fingerprint
+from jmcmc.tracing.staging import Staged, stage
 
 _DEFAULT_CHAINS = 4
 _ENGINES = ("auto", "scan", "fused")
@@ -32,14 +31,20 @@ class Start(NamedTuple):
     """All the arrays that a run begins with."""
 
     kernel: Kernel
+    # With its first guesses. The kernel's sampler stays as it was requested.
+    adapter: Adapter
     key: jax.Array
     positions: PyTree
-    steps_taken: Any
-    memory: Any = None
+    steps_taken: Array
+    memory: PyTree = None
     # Each chain's `Fault` bits from before `positions` were made.
-    faults: Any = np.uint16(0)
+    faults: Array = np.uint16(0)
     # The user's `init`, if that is a function.
     draw: Staged | None = None
+
+    def chains_at(self, positions: PyTree, memories: PyTree) -> tuple[Chains, jax.Array]:
+        """Chains at any positions, and which are valid. One compiled program serves every use."""
+        return place(self.kernel, self.adapter, positions, self.steps_taken, memories)
 
 
 class Setup(NamedTuple):
@@ -51,20 +56,36 @@ class Setup(NamedTuple):
     warmup: int
     shared_start: bool
     engine: str
-    # The devices and the folder that the user asked for.
-    devices: tuple[Any, ...] | None
-    checkpoint: Path | None
+    # Those that the user asked for.
+    devices: tuple[jax.Device, ...] | None
+    cost: Cost
     request: Request
     # Whether R-hat and ESS are by ranks.
     ranked: bool = True
+
+    def identity(self) -> dict[str, str]:
+        """What makes two calls the same run: a digest of each part, named as in a message."""
+        kernel, _, key, *init = self.start
+        model = fingerprint.fingerprint(kernel.target.logdensity)
+        return {
+            "model": model.code,
+            "data": model.data,
+            "support": fingerprint.of_tree(kernel.target.support),
+            "sampler": fingerprint.of_tree(
+                (kernel.sampler, adapter_for(kernel.sampler)), kernel.signature
+            ),
+            "key": fingerprint.of_tree(key),
+            "init": fingerprint.of_tree(init, self.shared_start),
+            "chains": fingerprint.of_text(self.chains),
+            "warmup": fingerprint.of_text(self.warmup),
+        }
 
 
 class _Choice(Sampler):
     """Stands in for the default sampler until the target is bound."""
 
-    @property
-    def reads_target(self) -> bool:
-        return False
+    def traits(self) -> Traits:
+        return Traits("default", reads_density=False)
 
 
 def prepare(
@@ -77,7 +98,6 @@ def prepare(
     warmup: int | None,
     engine: str,
     mesh: Any = None,
-    checkpoint: Any = None,
 ) -> Setup:
     """Check the arguments that `jm.sample` and `jm.warmup` share. Nothing large is made yet."""
     key = random.as_key(key)
@@ -88,11 +108,10 @@ def prepare(
     if sampler is not None:
         check_sampler(sampler)
     devices = None if mesh is None else _devices_in(mesh)
-    folder = None if checkpoint is None else as_folder(checkpoint)
     support = declared_support(logdensity, support)
     earlier = getattr(init, "result", init)
     carries_on = isinstance(earlier, Result)
-    count: Any = np.uint32(0)
+    count: Array = np.uint32(0)
     memory = earlier.state.memory if carries_on else None
     request, draw = None, None
     if carries_on:
@@ -115,10 +134,10 @@ def prepare(
         kernel = kernel.with_sampler(sampler, example)
     positions = with_dtypes(positions, example)
 
-    missing = kernel.sampler.missing()
+    adapter, cost = adapter_for(kernel.sampler), kernel.sampler.cost(kernel.target, example, chains)
+    missing = adapter.missing(kernel.sampler)
     if warmup is None:
-        usual = kernel.sampler.warmup_steps(kernel.target, example, chains)
-        warmup = 0 if carries_on and not missing else usual
+        warmup = 0 if carries_on and not missing else cost.warmup
     warmup = settings.whole(warmup, "warmup", least=0)
     if missing and not warmup:
         raise ValueError(
@@ -126,15 +145,16 @@ def prepare(
             "warmup out."
         )
     on_accelerator = jax.default_backend() != "cpu"
-    if engine == "auto" and on_accelerator and kernel.sampler.fills_device(kernel.target):
+    if engine == "auto" and on_accelerator and cost.fills_device:
         engine = "scan"
     shared_start = not carries_on and draw is None
-    start = Start(kernel, key, positions, count, memory, draw=draw)
+    adapter = adapter.start(kernel.sampler, kernel.target, example) if warmup else Adapter()
+    start = Start(kernel, adapter, key, positions, count, memory, draw=draw)
     request = request or Request.of(sampler)
-    return Setup(start, example, chains, warmup, shared_start, engine, devices, folder, request)
+    return Setup(start, example, chains, warmup, shared_start, engine, devices, cost, request)
 
 
-def _devices_in(mesh: Any) -> tuple[Any, ...]:
+def _devices_in(mesh: Any) -> tuple[jax.Device, ...]:
     devices = tuple(np.ravel(getattr(mesh, "devices", mesh)))
     are_devices = all(isinstance(device, jax.Device) for device in devices)
     if not devices or not are_devices or len(set(devices)) < len(devices):
@@ -150,8 +170,8 @@ def _carried_on(
 ) -> tuple[Sampler | None, Request | None, PyTree]:
     """What the user has left out comes from the earlier run, if that still has it."""
     tuned, request = earlier.kernel.sampler, earlier.request
-    if isinstance(tuned, Recalled):
-        if support is None and tuned.had_supports:
+    if request is None:
+        if support is None and earlier.kernel.target.support is None:
             raise ValueError("A run from jm.load has no model. Give its support= again.")
         return sampler, None, support
     if sampler is not None:
@@ -170,7 +190,7 @@ def example_of(positions: PyTree) -> PyTree:
     return jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape[1:]), positions)
 
 
-def _earlier_chains(earlier: Result, chains: int | None) -> tuple[int, PyTree, Any]:
+def _earlier_chains(earlier: Result, chains: int | None) -> tuple[int, PyTree, Array]:
     counts = earlier.state.count
     if earlier.state.position is None:
         raise ValueError(

@@ -1,19 +1,19 @@
 """Several samplers on one target: in turn, or at random (Tierney 1994)."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jmcmc.core import random
-from jmcmc.core.pytree import PyTree, as_array, is_traced, static
-from jmcmc.core.sampler import Sampler, check_sampler
+from jmcmc.core import random, settings
+from jmcmc.core.sampler import Cost, Sampler, Traits, check_sampler
 from jmcmc.core.target import Target
-from jmcmc.samplers import settings
-from jmcmc.samplers.combinator import Combinator, Walk, in_order, repeat
+from jmcmc.core.wrapper import Stepped
+from jmcmc.pytree import PyTree, as_array, is_traced, static
+from jmcmc.samplers.combinator import Combinator, Turn, in_order, repeat
 
 
 class Cycle(Combinator):
@@ -27,23 +27,29 @@ class Cycle(Combinator):
     times: int = static(1)
 
     def __init__(self, *samplers: Sampler, times: int = 1) -> None:
-        vars(self).update(samplers=_checked(samplers), times=settings.whole(times, "times"))
+        vars(self).update(
+            samplers=_checked(samplers), rows=None, times=settings.whole(times, "times")
+        )
 
-    def schedule(self, key: jax.Array, turns: list[Callable[..., Walk]], walk: Walk) -> Walk:
-        def once(key: jax.Array, _: Any, walk: Walk) -> Walk:
-            return in_order(key, turns, walk, shuffle=False)
+    def order(self, key: jax.Array, turns: list[Turn], stepped: Stepped) -> Stepped:
+        def once(key: jax.Array, _: ArrayLike, stepped: Stepped) -> Stepped:
+            return in_order(key, turns, stepped, shuffle=False)
 
-        return once(key, 0, walk) if self.times == 1 else repeat(key, self.times, once, walk, False)
+        return (
+            once(key, 0, stepped)
+            if self.times == 1
+            else repeat(key, self.times, once, stepped, False)
+        )
 
-    def effort(self, target: Target, position: PyTree) -> int:
-        return self.times * super().effort(target, position)
+    def traits(self) -> Traits:
+        names = ", ".join(child.traits().label for child in self.samplers)
+        label = f"Cycle({names})" if self.times == 1 else f"{names}, {self.times} times a step"
+        return super().traits()._replace(label=label)
 
-    def warmup_steps(self, target: Target, position: PyTree, chains: int) -> int:
-        return max(math.ceil(super().warmup_steps(target, position, chains) / self.times), 300)
-
-    def describe(self) -> str:
-        names = ", ".join(part.describe() for part in self.samplers)
-        return f"Cycle({names})" if self.times == 1 else f"{names}, {self.times} times a step"
+    def cost(self, target: Target, position: PyTree, chains: int) -> Cost:
+        once = super().cost(target, position, chains)
+        warmup = max(math.ceil(once.warmup / self.times), 300)
+        return once._replace(evaluations=self.times * once.evaluations, warmup=warmup)
 
 
 class Mixture(Combinator):
@@ -54,9 +60,9 @@ class Mixture(Combinator):
         weights: in proportion to which they are chosen. Left out, they are equally likely.
     """
 
-    weights: Any
+    weights: jax.Array
 
-    def __init__(self, *samplers: Sampler, weights: Any = None) -> None:
+    def __init__(self, *samplers: Sampler, weights: ArrayLike | None = None) -> None:
         samplers = _checked(samplers)
         weights = as_array([1.0] * len(samplers) if weights is None else weights, "weights")
         if weights.shape != (len(samplers),):
@@ -65,14 +71,15 @@ class Mixture(Combinator):
             known = np.asarray(weights)
             if not (np.isfinite(known).all() and known.min() >= 0 and known.max() > 0):
                 raise ValueError(f"weights must be finite, 0 or more, and not all 0: {weights}.")
-        vars(self).update(samplers=samplers, weights=weights)
+        vars(self).update(samplers=samplers, rows=None, weights=weights)
 
-    def schedule(self, key: jax.Array, turns: list[Callable[..., Walk]], walk: Walk) -> Walk:
+    def order(self, key: jax.Array, turns: list[Turn], stepped: Stepped) -> Stepped:
         choice = random.categorical(key, jnp.log(self.weights))
-        return jax.lax.switch(choice, turns, random.fold(key, 0), walk)
+        return jax.lax.switch(choice, turns, random.fold(key, 0), stepped)
 
-    def warmup_steps(self, target: Target, position: PyTree, chains: int) -> int:
-        return len(self.samplers) * super().warmup_steps(target, position, chains)
+    def cost(self, target: Target, position: PyTree, chains: int) -> Cost:
+        each = super().cost(target, position, chains)
+        return each._replace(warmup=len(self.samplers) * each.warmup)
 
 
 def _checked(samplers: tuple[Any, ...]) -> tuple[Sampler, ...]:

@@ -1,16 +1,18 @@
 """Elliptical slice sampling (Murray, Adams and MacKay 2010)."""
 
 import math
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jmcmc.adaptation import metric as metrics
 from jmcmc.core import random
-from jmcmc.core.pytree import PyTree, as_arrays, namespace
+from jmcmc.core.sampler import Cost
 from jmcmc.core.state import Info, State
 from jmcmc.core.target import Point, Target, float_dtype
+from jmcmc.pytree import PyTree, as_arrays, namespace
 from jmcmc.samplers.slice import shrink
 from jmcmc.samplers.unconstrained import Unconstrained, here, per_coordinate
 
@@ -26,11 +28,11 @@ class EllipticalSlice(Unconstrained):
         prior_cov: a variance, a vector of variances, or a matrix over the flattened position.
     """
 
-    prior_mean: Any
+    prior_mean: PyTree
     prior: metrics.Metric
     whitener: metrics.Metric
 
-    def __init__(self, prior_mean: Any, prior_cov: Any) -> None:
+    def __init__(self, prior_mean: PyTree, prior_cov: ArrayLike) -> None:
         prior = metrics.from_covariance(prior_cov, "prior_cov")
         xp = namespace(prior)
         whitener = jax.tree.map(lambda a: xp.linalg.inv(a) if a.ndim == 2 else 1 / a, prior)
@@ -46,14 +48,14 @@ class EllipticalSlice(Unconstrained):
             whitener=metrics.fit(self.whitener, *fitting),
         )
 
-    def effort(self, target: Target, position: PyTree) -> int:
-        return 8
+    def cost(self, target: Target, position: PyTree, chains: int) -> Cost:
+        return Cost(8)
 
     def step(self, key: jax.Array, target: Target, state: State) -> State:
         current = here(state)
         offset = current.coordinates - self.prior_mean
-        white, noise = self.whitener.color(offset), random.normal(key, offset.shape, offset.dtype)
-        other_axis = self.prior.color(noise)
+        white, noise = self.whitener.matvec(offset), random.normal(key, offset.shape, offset.dtype)
+        other_axis = self.prior.matvec(noise)
         gain, cross = (noise**2 - white**2).sum(), (white * noise).sum()
         depth = random.exponential(key, dtype=current.logdensity.dtype)
 

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import random
-from jmcmc.core.pytree import PyTree
-from jmcmc.core.sampler import Sampler
+from jmcmc.core.sampler import Cost, Sampler
 from jmcmc.core.state import Fault, Info, State
 from jmcmc.core.support import Countable
 from jmcmc.core.target import Target
+from jmcmc.pytree import PyTree
 from jmcmc.samplers.leaves import block_of, leaf_blocks, named_supports, refuse_permutation
 from jmcmc.samplers.locality import Locality, Shares, rounds
 
@@ -46,12 +46,9 @@ class Enumerate(Sampler):
                 )
         return super().bind(target, position)
 
-    def effort(self, target: Target, position: PyTree) -> int:
+    def cost(self, target: Target, position: PyTree, chains: int) -> Cost:
         blocks = leaf_blocks(target, position)
-        return sum(own.support.count * rounds(own, leaf) for own, leaf, _ in blocks)
-
-    def warmup_steps(self, target: Target, position: PyTree, chains: int) -> int:
-        return 200
+        return Cost(sum(own.support.count * rounds(own, leaf) for own, leaf, _ in blocks), 200)
 
     def step(self, key: jax.Array, target: Target, state: State) -> State:
         state = state.replace(info=Info.of(True, 1))

@@ -1,14 +1,15 @@
 """Gibbs sampling by blocks: each moves under its conditional (Gelfand and Smith 1990)."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 import jax
 
-from jmcmc.core.pytree import PyTree, leaf_names, static
 from jmcmc.core.sampler import Sampler, check_sampler
 from jmcmc.core.target import Block, Target, children
-from jmcmc.samplers.combinator import Combinator, Walk, in_order
+from jmcmc.core.wrapper import Stepped
+from jmcmc.pytree import PyTree, leaf_names, static
+from jmcmc.samplers.combinator import Combinator, Turn, in_order
 from jmcmc.samplers.coordinatewise import Coordinatewise
 from jmcmc.samplers.leaves import block_of
 
@@ -40,13 +41,15 @@ class Gibbs(Combinator):
         for sampler in blocks.values():
             check_sampler(sampler)
         samplers = tuple(blocks.values())
-        vars(self).update(samplers=samplers, names=tuple(blocks), shuffle=order == "random")
+        vars(self).update(
+            samplers=samplers, rows=None, names=tuple(blocks), shuffle=order == "random"
+        )
 
     def labels(self) -> list[str]:
         return [", ".join(map(str, _members(name))) for name in self.names]
 
-    def schedule(self, key: jax.Array, turns: list[Callable[..., Walk]], walk: Walk) -> Walk:
-        return in_order(key, turns, walk, self.shuffle)
+    def order(self, key: jax.Array, turns: list[Turn], stepped: Stepped) -> Stepped:
+        return in_order(key, turns, stepped, self.shuffle)
 
     def block(self, index: int, target: Target, position: PyTree) -> Block:
         name = self.names[index]
@@ -58,7 +61,7 @@ class Gibbs(Combinator):
 
     def bind(self, target: Target, position: PyTree) -> Self:
         named = jax.tree.structure(position).unflatten(leaf_names(position))
-        covered = jax.tree.leaves([block.value for _, block in self._each(target, named)])
+        covered = jax.tree.leaves([block.value for _, block in self.blocks(target, named)])
         if left_out := [name for name in leaf_names(position) if name not in covered]:
             raise ValueError(
                 f"{left_out[0]} is in no Gibbs block, so it would never move. Give it a block, "

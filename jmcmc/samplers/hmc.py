@@ -1,71 +1,28 @@
 """Hamiltonian Monte Carlo (Duane, Kennedy, Pendleton and Roweth 1987; Neal 2011), and MALA."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jmcmc.adaptation import fisher, trajectory
-from jmcmc.core import random
+from jmcmc.adaptation import trajectory as lengths
+from jmcmc.adaptation.hamiltonian import Overrides, Transition
+from jmcmc.core import random, settings
 from jmcmc.core.accept import accept_ratio
-from jmcmc.core.pytree import PyTree, is_traced, select, static
-from jmcmc.core.sampler import Window
+from jmcmc.core.sampler import Cost
 from jmcmc.core.state import Fault, Info, State
-from jmcmc.core.target import Target, float_dtype
-from jmcmc.samplers import settings
-from jmcmc.samplers.hamiltonian import (
-    DIVERGENCE,
-    ROUGH_ERROR,
-    Hamiltonian,
-    Manner,
-    Notes,
-    Phase,
-    Slope,
-    Trial,
-    arrive,
-    slope_of,
-)
+from jmcmc.core.target import Target
+from jmcmc.pytree import PyTree, is_traced
+from jmcmc.samplers.hamiltonian import DIVERGENCE, LARGE_ERROR, Hamiltonian, Leapfrog
+from jmcmc.samplers.trajectory import Trajectory, integrate, with_retries
 
-# A rough trajectory is retried with steps this many times halved, and again, up to `_FINEST` times.
-_HALVINGS = 2
-_FINEST = 2
+# An energy error this many times the integrator's own comes from a boundary or a discontinuity.
 _UNEXPLAINED = 8
-# Walls and jumps shorten trajectories only once they reject more than this share.
+# Those shorten trajectories only once they reject more than this share, as a random walk's may.
 _TOLERATED_BLOCKING = 0.65
-
-
-class Path(NamedTuple):
-    """Where a trajectory ended, its last and its largest energy error, and the steps it took.
-
-    `push` is the largest squared force that it met.
-    """
-
-    end: Any
-    error: jax.Array
-    worst: jax.Array
-    push: jax.Array
-    steps: jax.Array
-
-    @classmethod
-    def starting_at(cls, start: Phase) -> Self:
-        zero = jnp.zeros_like(start.energy_above(start))
-        return cls(start, zero, zero, (start.force**2).sum(), jnp.int32(0))
-
-
-class Search(NamedTuple):
-    """Levels of refinement go up to the one `found`, and then up again to check the way back.
-
-    `first` is the path at the plain step size, without its end.
-    """
-
-    path: Path
-    first: Path
-    level: jax.Array
-    found: jax.Array
-    reversible: Any
 
 
 class HMC(Hamiltonian):
@@ -82,169 +39,86 @@ class HMC(Hamiltonian):
         acceptance: what the step size is tuned for. Warm-up raises it where curvature varies.
     """
 
-    steps: Any = None
-    length: Any = None
+    steps: jax.Array | None = None
+    # The mean integration time, if `steps` is left out.
+    length: jax.Array = None  # type: ignore[assignment]
     # Trajectories in each step, on a target so cheap that there may be several.
-    repeats: Any = None
-    # In warm-up, the operations in one leapfrog step.
-    leap_cost: int = static(0, repr=False)
-    tolerated_roughness: ClassVar[float] = 0.008
+    repeats: jax.Array | None = None
+    # Twice as many as for NUTS, since these are retried.
+    tolerated_errors: ClassVar[float] = 0.008
 
     def __init__(
         self,
-        step_size: Any = None,
-        steps: Any = None,
+        step_size: ArrayLike | None = None,
+        steps: ArrayLike | None = None,
         *,
-        metric: Any = None,
-        acceptance: Any = None,
+        metric: ArrayLike | str | None = None,
+        acceptance: ArrayLike | None = None,
     ) -> None:
         super().__init__(step_size, metric=metric, acceptance=acceptance)
         if steps is not None and not is_traced(steps):
             steps = np.int32(settings.whole(steps, "steps"))
-        vars(self).update(steps=steps, length=None, repeats=None, leap_cost=0)
+        vars(self).update(steps=steps, length=None, repeats=None)
 
-    def plan(self, count: jax.Array) -> tuple[Any, jax.Array]:
+    def _steps_and_size(self, count: jax.Array) -> tuple[jax.Array | int, jax.Array]:
         """How many leapfrog steps to take at step `count`, and their size."""
         if self.steps is not None:
             return self.steps, self.step_size
-        length = trajectory.jittered(self.length, count)
-        steps = jnp.clip(jnp.ceil(length / self.step_size), 1, 2 * trajectory.MAX_STEPS)
+        length = lengths.jittered(self.length, count)
+        steps = jnp.clip(jnp.ceil(length / self.step_size), 1, 2 * lengths.MAX_STEPS)
         return steps.astype(np.int32), jnp.minimum(length / steps, self.step_size)
 
     def step(self, key: jax.Array, target: Target, state: State) -> State:
-        if self.repeats is None or self.steps is not None:
+        if (repeats := self.repeats) is None or self.steps is not None:
             return super().step(key, target, state)
 
         def again(number: jax.Array, before: State) -> State:
-            turn = before.replace(count=state.count * self.repeats + number)
-            after = self.move(random.fold(key, number), target, turn, Manner()).state
+            turn = before.replace(count=state.count * repeats + number)
+            after = self.transition(random.fold(key, number), target, turn, Overrides()).state
             return after.replace(count=state.count, info=before.info.plus(after.info))
 
         fresh = state.replace(info=Info.of(False, 0, 0))
-        last = jax.lax.fori_loop(np.uint32(0), self.repeats, again, fresh)
-        acceptance = last.info.acceptance / self.repeats.astype(np.float32)
+        last = jax.lax.fori_loop(np.uint32(0), repeats, again, fresh)
+        acceptance = last.info.acceptance / repeats.astype(np.float32)
         return last.replace(info=last.info.replace(acceptance=acceptance))
 
-    def move(self, key: jax.Array, target: Target, state: State, manner: Manner) -> Trial:
-        steps, size = self.plan(state.count)
-        size, heat = size * manner.multiple, manner.heat
-        start = self.launch(key, state, heat)
-        follow = functools.partial(self._follow, slope_of(target, state), heat)
+    def transition(
+        self, key: jax.Array, target: Target, state: State, overrides: Overrides
+    ) -> Transition:
+        steps, size = self._steps_and_size(state.count)
+        size, integrator = size * overrides.factor, Leapfrog(target, self.metric, state)
+        start = integrator.sample_momentum(key, overrides.temperature)
+        follow = functools.partial(integrate, integrator, overrides.temperature)
         if self.steps is None:
-            path, first, reversible = _refined(follow, start, steps, size, manner.thorough)
+            kept, first, reversible = with_retries(follow, start, steps, size, overrides.retries)
         else:
-            path = first = follow(start, steps, size, DIVERGENCE)
+            kept = first = follow(start, steps, size, DIVERGENCE)
             reversible = True
-        divergent = path.worst > DIVERGENCE
-        proposal, inside = arrive(target, state, path.end.point, path.end.gradient)
-        log_ratio = jnp.where(reversible & inside & ~divergent, -path.error, -np.inf)
+        divergent = kept.largest_error > DIVERGENCE
+        proposal, inside = integrator.proposal(kept.end.point, kept.end.gradient)
+        log_ratio = jnp.where(reversible & inside & ~divergent, -kept.error, -np.inf)
         state = accept_ratio(key, state, proposal, log_ratio)
-        state = state.replace(info=state.info.replace(steps=path.steps))
-        return Trial(state.flagged(Fault.DIVERGENT.when(divergent)), *self._lesson(first, size))
+        state = state.replace(info=state.info.replace(steps=kept.steps))
+        statistics = _accept_stat(first, size, overrides.target_accept)
+        return Transition(state.flagged(Fault.DIVERGENT.when(divergent)), *statistics)
 
-    def _follow(
-        self, slope: Slope, heat: Any, start: Phase, steps: Any, size: Any, limit: Any
-    ) -> Path:
-        """Integrate, until the energy error passes `limit`. All is in units of `heat`."""
-
-        def leap(path: Path) -> Path:
-            end = self.leapfrog(slope, path.end, size)
-            error = end.energy_above(start) / heat
-            # Where there is no density the path may pass, and only its end must be possible.
-            worst = jnp.where((error > path.worst) & (error < np.inf), error, path.worst)
-            push = jnp.maximum(path.push, (end.force**2).sum() / heat)
-            return Path(end, error, worst, push, path.steps + 1)
-
-        path = Path.starting_at(start)
-        path = path._replace(push=path.push / heat)
-        if isinstance(steps, int):
-            return functools.reduce(lambda path, _: leap(path), range(steps), path)
-        return jax.lax.while_loop(
-            lambda path: (path.steps < steps) & (path.worst <= limit), leap, path
-        )
-
-    def _lesson(self, path: Path, size: Any) -> tuple[jax.Array, jax.Array]:
-        """The acceptance to tune the step size by, and whether the path met rough ground."""
-        finished = (path.worst <= DIVERGENCE) & jnp.isfinite(path.error)
-        rejection = jnp.where(finished, -jnp.expm1(-jnp.maximum(path.error, 0)), 1)
-        # The integrator's error is of the order of this. Far more comes from a wall or a jump,
-        # which shorter steps would not mend.
-        explained = size**2 / 8 * path.push
-        blocked = ~(path.error <= _UNEXPLAINED * explained) & (path.worst <= DIVERGENCE)
-        weight = jnp.where(blocked, (1 - self.acceptance) / _TOLERATED_BLOCKING, 1)
-        return 1 - weight * rejection, (path.worst > ROUGH_ERROR) & ~blocked
-
-    def unset(self) -> tuple[str, ...]:
-        return super().unset() + (("steps",) if self.steps is None and self.length is None else ())
-
-    def begin_tuning(self, target: Target, position: PyTree) -> Self:
-        tuning = super().begin_tuning(target, position)
-        if "steps" not in tuning.tuning:
-            return tuning
-        cost = trajectory.leap_cost(target.cost, target.dimension(position))
-        return tuning.replace(
-            length=(2 * tuning.step_size).astype(float_dtype(position)),
-            repeats=np.uint32(1) if trajectory.may_repeat(cost) else None,
-            leap_cost=cost,
-        )
-
-    def pool_length(self, estimate: fisher.Estimate, notes: Notes, window: Window) -> Self:
-        if "steps" not in self.tuning:
-            return self
-        assert self.metric is not None
-        length = trajectory.length(trajectory.width(estimate, window))
-        # The last window is the shortest of the late ones, so it only confirms the one before.
-        length = jnp.where(window.end >= 1, jnp.maximum(length, self.length), length)
-        force = jnp.sqrt((jax.vmap(self.metric.pull)(notes.gradient) ** 2).sum(1).mean())
-        limit = trajectory.step_limit(length, force, window)
-        new = self.replace(length=jnp.minimum(length, limit * self.step_size).astype(length.dtype))
-        if self.repeats is None:
-            return new
-        work = self.leap_cost * len(notes.gradient) * jnp.ceil(new.length / self.step_size)
-        return new.replace(
-            repeats=trajectory.repeats(length, work, self.acceptance > self.default_acceptance)
-        )
-
-    def end_tuning(self) -> Self:
-        return super().end_tuning().replace(leap_cost=0)
+    def _length_adapter(self) -> lengths.TrajectoryLength | None:
+        is_left_out = self.steps is None and self.length is None
+        return lengths.TrajectoryLength("length", "metric") if is_left_out else None
 
 
-def _refined(
-    follow: Callable[..., Path], start: Phase, steps: Any, size: Any, thorough: Any
-) -> tuple[Path, Path, Any]:
-    """Follow a trajectory with the longest of a few step sizes that keeps its energy.
-
-    So a chain does not stick where curvature is high. This is delayed rejection (Modi, Barnett and
-    Carpenter 2023) with a retry that is certain. Unless `thorough`, there is no retry.
-
-    Returns that path, the first one tried, and whether the move is reversible: whether the way
-    back would choose the same step size.
-    """
-
-    def attempt(search: Search) -> Search:
-        returning = search.level < search.found
-        back = search.path.end._replace(momentum=-search.path.end.momentum)
-        parts = 1 << (_HALVINGS * search.level)
-        finest = search.level == _FINEST * thorough
-        limit = jnp.where(finest, DIVERGENCE, ROUGH_ERROR)
-        origin = select(returning, back, start)
-        path = follow(origin, steps * parts, size / parts.astype(size.dtype), limit)
-        smooth = finest | ((path.worst <= limit) & ~jnp.isnan(path.error))
-        settled = smooth & ~returning
-        smooth_back = finest | ~(path.worst - path.error > limit)
-        kept = select(settled, path, search.path)._replace(steps=search.path.steps + path.steps)
-        first = select(search.path.steps == 0, path._replace(end=None), search.first)
-        level = jnp.where(settled, 0, search.level + 1)
-        found = jnp.where(settled, search.level, search.found)
-        return Search(kept, first, level, found, jnp.where(smooth, settled & smooth_back, True))
-
-    path = Path.starting_at(start)
-    search = jax.lax.while_loop(
-        lambda search: search.reversible & (search.level != search.found),
-        attempt,
-        Search(path, path._replace(end=None), jnp.int32(0), jnp.int32(-1), True),
-    )
-    return search.path, search.first, search.reversible
+def _accept_stat(
+    trajectory: Trajectory, size: jax.Array, target_accept: ArrayLike
+) -> tuple[jax.Array, jax.Array]:
+    """The acceptance to tune the step size by, and whether the energy error was large."""
+    _, error, largest_error, largest_force, _ = trajectory
+    finished = (largest_error <= DIVERGENCE) & jnp.isfinite(error)
+    rejection = jnp.where(finished, -jnp.expm1(-jnp.maximum(error, 0)), 1)
+    # The integrator's error is of the order of this. Shorter steps would not mend far more.
+    explained = size**2 / 8 * largest_force
+    blocked = ~(error <= _UNEXPLAINED * explained) & (largest_error <= DIVERGENCE)
+    weight = jnp.where(blocked, (1 - target_accept) / _TOLERATED_BLOCKING, 1)
+    return 1 - weight * rejection, (largest_error > LARGE_ERROR) & ~blocked
 
 
 class MALA(HMC):
@@ -253,19 +127,20 @@ class MALA(HMC):
     The proposal is x + step_size**2 / 2 * gradient + step_size * noise. Arguments are as for `HMC`.
     """
 
-    default_acceptance: ClassVar[float] = 0.574
-    tolerated_roughness: ClassVar[float] = 1.0
+    default_acceptance: ClassVar[float] = 0.574  # Roberts and Rosenthal 1998
+    tolerated_errors: ClassVar[float] = 1.0
 
     def __init__(
-        self, step_size: Any = None, *, metric: Any = None, acceptance: Any = None
+        self,
+        step_size: ArrayLike | None = None,
+        *,
+        metric: ArrayLike | str | None = None,
+        acceptance: ArrayLike | None = None,
     ) -> None:
         super().__init__(step_size, 1, metric=metric, acceptance=acceptance)
 
-    def plan(self, count: jax.Array) -> tuple[Any, jax.Array]:
+    def _steps_and_size(self, count: jax.Array) -> tuple[int, jax.Array]:
         return 1, self.step_size
 
-    def effort(self, target: Target, position: PyTree) -> int:
-        return 3
-
-    def warmup_steps(self, target: Target, position: PyTree, chains: int) -> int:
-        return 4 * super().warmup_steps(target, position, chains)
+    def cost(self, target: Target, position: PyTree, chains: int) -> Cost:
+        return Cost(3, 4 * super().cost(target, position, chains).warmup)

@@ -6,18 +6,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmcmc.adaptation import schedule
 from jmcmc.core import random
 from jmcmc.core.accept import accept_ratio
-from jmcmc.core.pytree import PyTree, static
-from jmcmc.core.sampler import Sampler, Window
+from jmcmc.core.adapter import Adapter, Settings, Window
+from jmcmc.core.sampler import Cost, Sampler, Traits
 from jmcmc.core.state import Info, State
 from jmcmc.core.target import Target
+from jmcmc.pytree import PyTree
 from jmcmc.samplers.leaves import block_of, leaf_blocks
 from jmcmc.samplers.locality import Shares, rounds, sweep
 
 # A one-dimensional walk takes about this many steps to forget where it was.
 _TRIES = 4
-_BEST_ACCEPTANCE = 0.44
+_BEST_ACCEPTANCE = 0.44  # in one dimension (Gelman, Roberts and Gilks 1996)
+# Below these every step is 1, and above them a step could overflow int32.
 _LOG_SCALES = -2.0, 18.0
 
 
@@ -29,12 +32,11 @@ class IntegerWalk(Sampler):
     """
 
     log_scales: PyTree = None
-    tuning: bool = static(False, repr=False)
 
     def step(self, key: jax.Array, target: Target, state: State) -> State:
-        return self._walk(key, target, state)[0]
+        return self.walk(key, target, state)[0]
 
-    def _walk(self, key: jax.Array, target: Target, state: State) -> tuple[State, PyTree]:
+    def walk(self, key: jax.Array, target: Target, state: State) -> tuple[State, PyTree]:
         """The new state, and each entry's mean acceptance probability."""
         position, rates, total = state.position, [], Info.of(False, 0, 0)
         for number, log_scale in enumerate(jax.tree.leaves(self.log_scales)):
@@ -48,45 +50,55 @@ class IntegerWalk(Sampler):
         state = state.replace(position=position, logdensity=target(position), info=total)
         return state, jax.tree.structure(position).unflatten(rates)
 
-    def effort(self, target: Target, position: PyTree) -> int:
+    def adapter(self) -> Adapter:
+        return _Scales()
+
+    def traits(self) -> Traits:
+        return Traits("Metropolis, independent entries together")
+
+    def cost(self, target: Target, position: PyTree, chains: int) -> Cost:
         blocks = leaf_blocks(target, position)
-        return (_TRIES + 1) * sum(rounds(own, leaf) for own, leaf, _ in blocks)
+        return Cost((_TRIES + 1) * sum(rounds(own, leaf) for own, leaf, _ in blocks))
 
-    def describe(self) -> str:
-        return "Metropolis, independent entries together"
 
-    def missing(self) -> list[str]:
-        return ["the scales of the integers' steps"] * (self.log_scales is None)
+class _Scales(Adapter):
+    """Each chain moves each entry's log scale towards the best acceptance. Windows average them."""
 
-    def begin_tuning(self, target: Target, position: PyTree) -> Self:
-        if not self.missing():
-            return self
-        zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, np.float32), position)
-        return self.replace(log_scales=zeros, tuning=True)
+    log_scales: PyTree = None
 
-    def notes(self, target: Target, state: State) -> PyTree:
-        return self.log_scales if self.tuning else None
+    def settings(self) -> Settings:
+        return {"log_scales": self.log_scales}
 
-    def explore(
-        self, key: jax.Array, target: Target, state: State, notes: Any, window: Window
-    ) -> tuple[State, Any]:
-        if not self.tuning:
-            return self.step(key, target, state), notes
-        state, rates = self.replace(log_scales=notes)._walk(key, target, state)
+    def missing(self, sampler: Sampler) -> list[str]:
+        return ["the scales of the integers' steps"]
 
-        def nudged(log_scale: jax.Array, rate: jax.Array) -> jax.Array:
-            gain = jnp.where(window.start < 0.5, 1.0, 0.2).astype(np.float32)
+    def start(self, sampler: Sampler, target: Target, position: PyTree) -> Self:
+        return type(self)(jax.tree.map(lambda leaf: np.zeros(leaf.shape, np.float32), position))
+
+    def init(self, sampler: Sampler, target: Target, state: State) -> PyTree:
+        return self.log_scales
+
+    def step(
+        self,
+        sampler: Sampler,
+        key: jax.Array,
+        target: Target,
+        state: State,
+        adaptation: PyTree,
+        window: Window,
+    ) -> tuple[State, PyTree]:
+        state, rates = IntegerWalk(adaptation).walk(key, target, state)
+        gain = jnp.where(window.start < schedule.POOLED_FROM, 1.0, 0.2).astype(np.float32)
+
+        def updated(log_scale: jax.Array, rate: jax.Array) -> jax.Array:
             return jnp.clip(log_scale + gain * (rate - _BEST_ACCEPTANCE), *_LOG_SCALES)
 
-        return state, jax.tree.map(nudged, notes, rates)
+        return state, jax.tree.map(updated, adaptation, rates)
 
-    def pool(self, notes: Any, history: Any, window: Window) -> tuple[Self, Any]:
-        if not self.tuning:
-            return self, notes
-        return self.replace(log_scales=jax.tree.map(lambda rows: rows.mean(0), notes)), notes
-
-    def end_tuning(self) -> Self:
-        return self.replace(tuning=False)
+    def end_window(
+        self, sampler: Sampler, adaptation: PyTree, history: PyTree, window: Window
+    ) -> tuple[Self, PyTree]:
+        return type(self)(jax.tree.map(lambda rows: rows.mean(0), adaptation)), adaptation
 
 
 def _walk_leaf(key: jax.Array, target: Target, leaf: jax.Array, scale: jax.Array) -> Any:

@@ -1,27 +1,25 @@
 """A position, leaf by leaf."""
 
-from typing import Any
-
 import jax
 
-from jmcmc.core.pytree import PyTree
 from jmcmc.core.sampler import Sampler
-from jmcmc.core.support import Permutation
+from jmcmc.core.support import Permutation, Support
 from jmcmc.core.target import Block, Target
+from jmcmc.pytree import PyTree
 
 
-def named_supports(target: Target, position: PyTree) -> list[tuple[str, Any]]:
+def named_supports(target: Target, position: PyTree) -> list[tuple[str, Support]]:
     """What to call each leaf in a message, and its support."""
     supports = [support for support, _ in target.leaves(position)]
     return list(zip(target.names(position), supports, strict=True))
 
 
-def refuse_permutation(sampler: Sampler, name: str, support: Any) -> None:
+def refuse_permutation(sampler: Sampler, name: str, support: Support) -> None:
     """For a sampler that changes entries by themselves, and so could never move one."""
     if isinstance(support, Permutation):
         raise ValueError(
-            f"{sampler.describe()} cannot move {name}, which is a permutation. Use jm.Permute() "
-            "for it, or your own jm.Metropolis(propose=...)."
+            f"{sampler.traits().label} cannot move {name}, which is a permutation. Use "
+            "jm.Permute() for it, or your own jm.Metropolis(propose=...)."
         )
 
 

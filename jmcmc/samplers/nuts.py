@@ -5,42 +5,40 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jmcmc.core import random
+from jmcmc.adaptation.hamiltonian import Overrides, Transition
+from jmcmc.core import random, settings
 from jmcmc.core.accept import faults_of
-from jmcmc.core.pytree import select, static
+from jmcmc.core.sampler import Traits
 from jmcmc.core.state import Fault, Info, State
 from jmcmc.core.target import Point, Target
-from jmcmc.samplers import settings
+from jmcmc.pytree import select, static
 from jmcmc.samplers.hamiltonian import (
     DIVERGENCE,
-    ROUGH_ERROR,
+    LARGE_ERROR,
     Hamiltonian,
-    Manner,
-    Phase,
-    Slope,
-    Trial,
-    arrive,
-    slope_of,
+    IntegratorState,
+    Leapfrog,
 )
 
 
-class Mark(NamedTuple):
+class Edge(NamedTuple):
     """What the U-turn criterion needs of a point."""
 
     momentum: jax.Array
-    travel: jax.Array
+    displacement: jax.Array
 
 
 class End(NamedTuple):
-    """An end of a trajectory. `travel` is its displacement in white coordinates, in steps."""
+    """An end of a trajectory. `displacement` is in white coordinates, in steps."""
 
-    phase: Phase
-    travel: jax.Array
+    state: IntegratorState
+    displacement: jax.Array
 
     @property
-    def mark(self) -> Mark:
-        return Mark(self.phase.momentum, self.travel)
+    def edge(self) -> Edge:
+        return Edge(self.state.momentum, self.displacement)
 
 
 class Tree(NamedTuple):
@@ -50,7 +48,7 @@ class Tree(NamedTuple):
     chosen: tuple[Point, jax.Array]
     log_weight: jax.Array
     stop: jax.Array
-    worst: jax.Array
+    largest_error: jax.Array
     info: Info
 
 
@@ -67,30 +65,40 @@ class NUTS(Hamiltonian):
 
     def __init__(
         self,
-        step_size: Any = None,
+        step_size: ArrayLike | None = None,
         *,
-        metric: Any = None,
-        acceptance: Any = None,
+        metric: ArrayLike | str | None = None,
+        acceptance: ArrayLike | None = None,
         max_depth: int = 10,
     ) -> None:
         super().__init__(step_size, metric=metric, acceptance=acceptance)
         vars(self).update(max_depth=settings.whole(max_depth, "max_depth", most=20))
 
-    def move(self, key: jax.Array, target: Target, state: State, manner: Manner) -> Trial:
-        multiple, heat, _ = manner
-        start, slope = self.launch(key, state, heat), slope_of(target, state)
+    def traits(self) -> Traits:
+        traits = super().traits()
+        return traits._replace(statistics=traits.statistics | {"reached_max_treedepth"})
+
+    def transition(
+        self, key: jax.Array, target: Target, state: State, overrides: Overrides
+    ) -> Transition:
+        integrator, temperature = Leapfrog(target, self.metric, state), overrides.temperature
+        start = integrator.sample_momentum(key, temperature)
         forwards = random.bits(key)
 
         def double(loop: tuple[Any, ...]) -> tuple[Any, ...]:
-            depth, tail, heading, tree = loop
-            sign = jnp.where((forwards >> depth.astype(np.uint32)) & 1, 1, -1).astype(heading.dtype)
-            tip, tail = select(sign == heading, (tree.tip, tail), (tail, tree.tip))
-            step = sign * self.step_size * multiple
-            new, first = self._grow(key, slope, start, tree._replace(tip=tip), depth, step, heat)
+            depth, tail, direction, tree = loop
+            sign = jnp.where((forwards >> depth.astype(np.uint32)) & 1, 1, -1).astype(
+                direction.dtype
+            )
+            tip, tail = select(sign == direction, (tree.tip, tail), (tail, tree.tip))
+            step = sign * self.step_size * overrides.factor
+            new, first = self._grow(
+                key, integrator, start, tree._replace(tip=tip), depth, step, temperature
+            )
             # Favouring the new half moves further than a uniform draw, and is as valid.
             margin = random.exponential(key, (), new.log_weight.dtype, depth)
             jump = ~new.stop & (new.log_weight - tree.log_weight + margin > 0)
-            turned = _any_turned(tail.mark, tip.mark, first, new.tip.mark, sign)
+            turned = _any_turned(tail.edge, tip.edge, first, new.tip.edge, sign)
             tree = new._replace(
                 chosen=select(jump, new.chosen, tree.chosen),
                 log_weight=jnp.logaddexp(tree.log_weight, new.log_weight),
@@ -109,21 +117,23 @@ class NUTS(Hamiltonian):
             (jnp.int32(0), origin, jnp.ones((), start.momentum.dtype), tree),
         )
         info = tree.info.replace(acceptance=tree.info.acceptance / tree.info.steps)
-        moved, inside = arrive(target, state, *tree.chosen)
+        moved, inside = integrator.proposal(*tree.chosen)
         state = select(info.accepted & inside, moved, state).replace(info=info)
-        faults = Fault.DIVERGENT.when(tree.worst > DIVERGENCE) | Fault.TREE_DEPTH.when(~tree.stop)
-        return Trial(state.flagged(faults), info.acceptance, tree.worst > ROUGH_ERROR)
+        faults = Fault.DIVERGENT.when(tree.largest_error > DIVERGENCE) | Fault.TREE_DEPTH.when(
+            ~tree.stop
+        )
+        return Transition(state.flagged(faults), info.acceptance, tree.largest_error > LARGE_ERROR)
 
     def _grow(
         self,
         key: jax.Array,
-        slope: Slope,
-        start: Phase,
+        integrator: Leapfrog,
+        start: IntegratorState,
         tree: Tree,
         depth: jax.Array,
-        step: Any,
-        heat: Any,
-    ) -> tuple[Tree, Mark]:
+        step: jax.Array,
+        temperature: ArrayLike,
+    ) -> tuple[Tree, Edge]:
         """The next 2**depth points, or fewer if they diverge or a subtree turns; and the first.
 
         A stack holds the first point of each subtree that is still open, with the momentum just
@@ -131,12 +141,14 @@ class NUTS(Hamiltonian):
         """
         sign = jnp.sign(step)
 
-        def leap(loop: tuple[Any, ...]) -> tuple[Any, ...]:
+        def extend(loop: tuple[Any, ...]) -> tuple[Any, ...]:
             number, height, stack, tree = loop
             before = tree.tip
-            phase = self.leapfrog(slope, before.phase, step)
-            tip = End(phase, before.travel + _stride(before.phase.momentum, phase.momentum, sign))
-            error = phase.energy_above(start) / heat
+            state = integrator.step(before.state, step)
+            tip = End(
+                state, before.displacement + _stride(before.state.momentum, state.momentum, sign)
+            )
+            error = state.energy_above(start) / temperature
             faults = faults_of(-error)
             log_weight = jnp.where(faults == 0, -error, -np.inf)
             total = jnp.logaddexp(tree.log_weight, log_weight)
@@ -144,28 +156,30 @@ class NUTS(Hamiltonian):
             take = log_weight - total + margin > 0
             stack = tuple(
                 jax.lax.dynamic_update_index_in_dim(rows, row, height, 0)
-                for rows, row in zip(stack, (*tip.mark, before.phase.momentum), strict=True)
+                for rows, row in zip(stack, (*tip.edge, before.state.momentum), strict=True)
             )
 
             def close(check: tuple[Any, ...]) -> tuple[Any, ...]:
                 closed, turned = check
-                first = Mark(*(rows[height - 1 - closed] for rows in stack[:2]))
-                momentum, travel, earlier = (rows[height - closed] for rows in stack)
-                middle = Mark(earlier, travel - _stride(earlier, momentum, sign))
-                marks = first, middle, Mark(momentum, travel), tip.mark
-                return closed + 1, turned | _any_turned(*marks, sign)
+                first = Edge(*(rows[height - 1 - closed] for rows in stack[:2]))
+                momentum, displacement, earlier = (rows[height - closed] for rows in stack)
+                middle = Edge(earlier, displacement - _stride(earlier, momentum, sign))
+                edges = first, middle, Edge(momentum, displacement), tip.edge
+                return closed + 1, turned | _any_turned(*edges, sign)
 
             closed, turned = jax.lax.while_loop(
                 lambda check: (number >> check[0]) & 1 == 1, close, (jnp.int32(0), False)
             )
-            worst = jnp.where((error > tree.worst) & (error < np.inf), error, tree.worst)
+            largest_error = jnp.where(
+                (error > tree.largest_error) & (error < np.inf), error, tree.largest_error
+            )
             acceptance = jnp.exp(jnp.minimum(log_weight, 0))
             tree = Tree(
                 tip,
-                select(take, (phase.point, phase.gradient), tree.chosen),
+                select(take, (state.point, state.gradient), tree.chosen),
                 total,
-                turned | (worst > DIVERGENCE) | (log_weight == -np.inf),
-                worst,
+                turned | (largest_error > DIVERGENCE) | (log_weight == -np.inf),
+                largest_error,
                 tree.info.plus(Info.of(False, acceptance, 1, faults)),
             )
             return number + 1, height + 1 - closed, stack, tree
@@ -174,18 +188,20 @@ class NUTS(Hamiltonian):
         tree = tree._replace(log_weight=jnp.full_like(tree.log_weight, -np.inf))
         *_, stack, tree = jax.lax.while_loop(
             lambda loop: ~loop[-1].stop & (loop[0] < 1 << depth),
-            leap,
+            extend,
             (jnp.int32(0), jnp.int32(0), (rows, rows, rows), tree),
         )
-        return tree, Mark(stack[0][0], stack[1][0])
+        return tree, Edge(stack[0][0], stack[1][0])
 
 
 def _stride(before: jax.Array, after: jax.Array, sign: jax.Array) -> jax.Array:
-    """The travel in one step, from the momenta at its two ends."""
+    """The displacement in one step, from the momenta at its two ends."""
     return sign * (before + after) / 2
 
 
-def _any_turned(first: Mark, middle: Mark, following: Mark, last: Mark, sign: jax.Array) -> Any:
+def _any_turned(
+    first: Edge, middle: Edge, following: Edge, last: Edge, sign: jax.Array
+) -> jax.Array:
     """Whether two joined subtrees have turned: together, or either with the other's nearest point.
 
     Two that each go half way round an orbit would together seem to go straight on.
@@ -195,7 +211,7 @@ def _any_turned(first: Mark, middle: Mark, following: Mark, last: Mark, sign: ja
     )
 
 
-def _turned(first: Mark, last: Mark, sign: jax.Array) -> jax.Array:
+def _turned(first: Edge, last: Edge, sign: jax.Array) -> jax.Array:
     """Whether either end of a stretch has begun to move back towards the other."""
-    span = sign * (last.travel - first.travel)
+    span = sign * (last.displacement - first.displacement)
     return ((span * last.momentum).sum() <= 0) | ((span * first.momentum).sum() <= 0)

@@ -8,11 +8,11 @@ import numpy as np
 
 from jmcmc.core import random
 from jmcmc.core.accept import accept
-from jmcmc.core.pytree import PyTree
-from jmcmc.core.sampler import Sampler
+from jmcmc.core.sampler import Cost, Sampler
 from jmcmc.core.state import Info, State
 from jmcmc.core.support import Permutation
 from jmcmc.core.target import Target
+from jmcmc.pytree import PyTree
 from jmcmc.samplers.leaves import block_of, named_supports
 
 
@@ -33,8 +33,8 @@ class Permute(Sampler):
                 )
         return super().bind(target, position)
 
-    def effort(self, target: Target, position: PyTree) -> int:
-        return target.dimension(position)
+    def cost(self, target: Target, position: PyTree, chains: int) -> Cost:
+        return Cost(target.dimension(position))
 
     def step(self, key: jax.Array, target: Target, state: State) -> State:
         state = state.replace(info=Info.of(False, 0, 0))

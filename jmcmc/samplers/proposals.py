@@ -9,10 +9,11 @@ import numpy as np
 
 from jmcmc.core import callbacks, random
 from jmcmc.core.accept import accept
-from jmcmc.core.pytree import PyTree
-from jmcmc.core.sampler import Sampler
+from jmcmc.core.sampler import Sampler, Traits
 from jmcmc.core.state import Fault, State
 from jmcmc.core.target import Target, scalar
+from jmcmc.pytree import PyTree
+from jmcmc.tracing.staging import Staged
 
 Function = Callable[..., Any]
 
@@ -20,21 +21,23 @@ Function = Callable[..., Any]
 class Proposal(Sampler):
     """A sampler that gets new values from one of the user's functions, `propose`."""
 
-    propose: Any
+    propose: Function
 
-    def adapter(self, function: Function) -> Function:
+    def as_move(self, function: Function) -> Function:
         """The user's function as `(whole position, key, value) -> (new value, extra)`."""
         call = callbacks.with_position(function, 2)
         return lambda whole, key, value: (call(whole, key, value), None)
 
-    def promote(self, target: Target, position: PyTree) -> PyTree:
-        return callbacks.promote_to_match(target, position, self.propose, self.adapter)
+    def traits(self) -> Traits:
+        is_bound = isinstance(self.propose, Staged)
+        proposal = self.propose if is_bound else self.as_move(self.propose)
+        return Traits(type(self).__name__, proposal=proposal)
 
     def bind(self, target: Target, position: PyTree) -> Self:
         def checked(function: Function) -> Function:
             def call(whole: PyTree, key: jax.Array, value: PyTree) -> tuple[PyTree, Any]:
-                new, extra = self.adapter(function)(whole, key, value)
-                what = f"{self.describe()}'s function"
+                new, extra = self.as_move(function)(whole, key, value)
+                what = f"{self.traits().label}'s function"
                 return callbacks.conform(new, value, what, target.name), extra
 
             return call
@@ -61,8 +64,8 @@ class SymmetricProposal(Proposal):
     def step(self, key: jax.Array, target: Target, state: State) -> State:
         return accept(key, state, self.evaluated(key, target, state))
 
-    def describe(self) -> str:
-        return "Metropolis"
+    def traits(self) -> Traits:
+        return super().traits()._replace(label="Metropolis")
 
 
 class MetropolisHastings(Proposal):
@@ -74,13 +77,13 @@ class MetropolisHastings(Proposal):
             called by keyword, so the direction cannot be swapped by accident.
     """
 
-    log_q: Any
+    log_q: Function
 
     def __post_init__(self) -> None:
         callbacks.require_callable(self.propose, "propose")
         callbacks.require_callable(self.log_q, "log_q")
 
-    def density_adapter(self, log_q: Function) -> Function:
+    def as_density(self, log_q: Function) -> Function:
         """The user's `log_q` as `(whole position, to, given) -> number`."""
         callbacks.require_keywords(log_q, "log_q", "to", "given")
         call = callbacks.with_position(log_q, 0)
@@ -88,7 +91,7 @@ class MetropolisHastings(Proposal):
 
     def bind(self, target: Target, position: PyTree) -> Self:
         examples = target.whole(position), position, position
-        log_q = callbacks.stage_once(self.log_q, self.density_adapter, *examples)
+        log_q = callbacks.stage_once(self.log_q, self.as_density, *examples)
         return super().bind(target, position).replace(log_q=log_q)
 
     def step(self, key: jax.Array, target: Target, state: State) -> State:
@@ -114,10 +117,13 @@ class Independence(MetropolisHastings):
         vars(self).update(propose=draw, log_q=log_q)
         self.__post_init__()
 
-    def adapter(self, function: Function) -> Function:
+    def traits(self) -> Traits:
+        return super().traits()._replace(independent=True)
+
+    def as_move(self, function: Function) -> Function:
         call = callbacks.with_position(function, 1)
         return lambda whole, key, value: (call(whole, key), None)
 
-    def density_adapter(self, log_q: Function) -> Function:
+    def as_density(self, log_q: Function) -> Function:
         call = callbacks.with_position(log_q, 1)
         return lambda whole, to, given: scalar(call(whole, to), "log_q", to)

@@ -1,6 +1,5 @@
 """Moves that compute their own acceptance ratio, as in Metropolis et al. (1953)."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, Self
@@ -8,15 +7,16 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jmcmc.adaptation.step_size import StepTuner
-from jmcmc.core import callbacks, random
+from jmcmc.adaptation import StepSize
+from jmcmc.core import callbacks, random, settings
 from jmcmc.core.accept import accept_ratio
-from jmcmc.core.pytree import PyTree, is_traced, namespace, static
-from jmcmc.core.sampler import Sampler, Window
+from jmcmc.core.sampler import Sampler, Traits
 from jmcmc.core.state import State
 from jmcmc.core.target import Target, float_dtype, scalar
-from jmcmc.samplers import settings
+from jmcmc.pytree import PyTree, namespace
+from jmcmc.tracing.staging import Staged
 
 Function = Callable[..., Any]
 
@@ -33,14 +33,18 @@ class RatioMetropolis(Sampler):
         acceptance: the rate that tuning aims for.
     """
 
-    move: Any
-    scale: Any
-    max_scale: Any
-    acceptance: Any
-    tuning: bool = static(repr=False)
+    move: Function
+    scale: jax.Array | None
+    max_scale: jax.Array | None
+    acceptance: jax.Array
 
     def __init__(
-        self, move: Function, scale: Any = None, *, max_scale: Any = None, acceptance: Any = 0.35
+        self,
+        move: Function,
+        scale: ArrayLike | None = None,
+        *,
+        max_scale: ArrayLike | None = None,
+        acceptance: ArrayLike = 0.35,
     ) -> None:
         callbacks.require_callable(move, "move")
         if scale is not None and max_scale is not None:
@@ -49,32 +53,32 @@ class RatioMetropolis(Sampler):
             callbacks.require_keywords(move, "move", "scale")
         elif _needs_scale(move):
             raise ValueError("move takes a scale. Give scale=, or max_scale= to have it tuned.")
-        acceptance = settings.positive_scalar(acceptance, "acceptance")
-        if not is_traced(acceptance) and acceptance >= 1:
-            raise ValueError(f"acceptance must be between 0 and 1, but got {acceptance}.")
         if isinstance(max_scale, float) and max_scale == np.inf:
             max_scale = np.finfo(np.float32).max
         vars(self).update(
             move=move,
             scale=settings.positive_scalar(scale, "scale"),
             max_scale=settings.positive_scalar(max_scale, "max_scale"),
-            acceptance=acceptance,
-            tuning=False,
+            acceptance=settings.rate(acceptance, "acceptance"),
         )
 
-    @property
-    def reads_target(self) -> bool:
-        return False
+    def adapter(self) -> StepSize | None:
+        if self.max_scale is None or self.scale is not None:
+            return None
+        return StepSize("scale", self.acceptance, maximum=self.max_scale)
+
+    def traits(self) -> Traits:
+        def as_move(whole: PyTree, key: jax.Array, value: PyTree) -> PyTree:
+            return _call(self.move, whole, key, value, self._example_scale(value))
+
+        proposal = self.move if isinstance(self.move, Staged) else as_move
+        return Traits(
+            type(self).__name__, reads_density=False, compares_densities=False, proposal=proposal
+        )
 
     def _example_scale(self, position: PyTree) -> Any:
         scaled = self.scale is not None or self.max_scale is not None
         return np.ones((), float_dtype(position)) if scaled else None
-
-    def promote(self, target: Target, position: PyTree) -> PyTree:
-        def adapt(move: Function) -> Function:
-            return functools.partial(_call, move, scale=self._example_scale(position))
-
-        return callbacks.promote_to_match(target, position, self.move, adapt)
 
     def bind(self, target: Target, position: PyTree) -> Self:
         def checked(move: Function) -> Function:
@@ -86,7 +90,12 @@ class RatioMetropolis(Sampler):
             return call
 
         examples = target.whole(position), random.example(), position, self._example_scale(position)
-        return self.replace(move=callbacks.stage_once(self.move, checked, *examples))
+        bound = self.replace(move=callbacks.stage_once(self.move, checked, *examples))
+        if self.scale is None or self.max_scale is None:
+            return bound
+        # A scale from an earlier run may have been tuned under another traced limit.
+        limited = namespace((self.scale, self.max_scale)).minimum(self.scale, self.max_scale)
+        return bound.replace(scale=limited.astype(self.scale.dtype))
 
     def step(self, key: jax.Array, target: Target, state: State) -> State:
         old = state.position
@@ -105,47 +114,6 @@ class RatioMetropolis(Sampler):
             state = accept_ratio(key, *pair, jnp.where(inside, log_ratio, -np.inf))
             state = state.replace(position=old.at[index].set(state.position))
         return state.replace(logdensity=target(state.position))
-
-    def missing(self) -> list[str]:
-        return ["RatioMetropolis's scale"] * (self.scale is None and self.max_scale is not None)
-
-    def adopt(self, tuned: Sampler) -> Self:
-        if not self.missing() or not isinstance(tuned, RatioMetropolis):
-            return self
-        xp = namespace((tuned.scale, self.max_scale))
-        return self.replace(scale=xp.minimum(tuned.scale, self.max_scale).astype(tuned.scale.dtype))
-
-    def begin_tuning(self, target: Target, position: PyTree) -> Self:
-        if not self.missing():
-            return self
-        first = namespace(self.max_scale).minimum(self.max_scale, 1).astype(float_dtype(position))
-        return self.replace(scale=first, tuning=True)
-
-    def notes(self, target: Target, state: State) -> StepTuner | None:
-        return StepTuner.fresh(self.scale.dtype) if self.tuning else None
-
-    def explore(
-        self, key: jax.Array, target: Target, state: State, notes: Any, window: Window
-    ) -> tuple[State, Any]:
-        if not self.tuning:
-            return self.step(key, target, state), notes
-        state = self._stretched(notes.multiple).step(key, target, state)
-        notes = notes.update(state.info.acceptance, self.acceptance)
-        room = (jnp.log(self.max_scale) - jnp.log(self.scale)).astype(self.scale.dtype)
-        return state, notes.replace(log_multiple=jnp.minimum(notes.log_multiple, room))
-
-    def pool(self, notes: Any, history: Any, window: Window) -> tuple[Self, Any]:
-        if not self.tuning:
-            return self, notes
-        multiple, notes = notes.pool(window)
-        return self._stretched(multiple), notes
-
-    def _stretched(self, multiple: jax.Array) -> Self:
-        scale = jnp.minimum(self.scale * multiple, self.max_scale)
-        return self.replace(scale=scale.astype(self.scale.dtype))
-
-    def end_tuning(self) -> Self:
-        return self.replace(tuning=False)
 
 
 def _needs_scale(move: Function) -> bool:

@@ -7,20 +7,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.adaptation import covariance
+from jmcmc.adaptation import Covariance
 from jmcmc.adaptation import metric as metrics
-from jmcmc.core import random
+from jmcmc.core import random, settings
 from jmcmc.core.accept import faults_of
-from jmcmc.core.pytree import PyTree, select, static
-from jmcmc.core.sampler import Window
+from jmcmc.core.adapter import Adapter, Settings
+from jmcmc.core.sampler import Cost, Sampler
 from jmcmc.core.state import Info, State
 from jmcmc.core.target import Point, Target, float_dtype
-from jmcmc.samplers import settings
-from jmcmc.samplers.unconstrained import Unconstrained, at, first_metric, here, per_coordinate
+from jmcmc.pytree import PyTree, select
+from jmcmc.samplers.unconstrained import Unconstrained, at, here, per_coordinate
 
+# Neal's m. With a learned width, it reaches 100 sds.
 _MAX_WIDTHS = 32
 # Enough to shrink across the whole range of float32. Giving up leaves the target invariant.
 _MAX_SHRINKS = 200
+# About the mean width of a normal's slices, which is 3.2.
 _WIDTH_IN_SDS = 3.0
 
 
@@ -32,19 +34,18 @@ class Slice(Unconstrained):
             position. Left out, warm-up learns it, and axes along which the target is uncorrelated.
     """
 
-    width: Any = None
+    width: PyTree = None
     metric: metrics.Metric | None = None
-    tuning: bool = static(False, repr=False)
 
-    def __init__(self, width: Any = None) -> None:
-        vars(self).update(width=settings.positive(width, "width"), metric=None, tuning=False)
+    def __init__(self, width: PyTree = None) -> None:
+        vars(self).update(width=settings.positive(width, "width"), metric=None)
 
     def step(self, key: jax.Array, target: Target, state: State) -> State:
         coordinates = self.coordinates(state)
 
         def update(axis: jax.Array, state: State) -> State:
             unit = (jnp.arange(len(coordinates)) == axis).astype(coordinates.dtype)
-            direction = self.width * (unit if self.metric is None else self.metric.color(unit))
+            direction = self.width * (unit if self.metric is None else self.metric.matvec(unit))
             return _slice_along(random.fold(key, axis), target, state, direction)
 
         state = state.replace(info=Info.of(False, 1, 0))
@@ -56,37 +57,30 @@ class Slice(Unconstrained):
             return bound
         return bound.replace(width=per_coordinate(self.width, target, position, "width"))
 
-    def effort(self, target: Target, position: PyTree) -> int:
-        return 6 * target.dimension(position)
+    def adapter(self) -> Adapter:
+        return _Widths()
 
-    def missing(self) -> list[str]:
-        return ["Slice's width"] if self.width is None else []
+    def cost(self, target: Target, position: PyTree, chains: int) -> Cost:
+        return Cost(6 * target.dimension(position))
 
-    def begin_tuning(self, target: Target, position: PyTree) -> Self:
-        if self.width is not None:
-            return self
+
+class _Widths(Covariance):
+    """The width is a fixed number of the learned metric's sds."""
+
+    width: jax.Array | None
+
+    def __init__(self) -> None:
+        vars(self).update(vars(Covariance("metric")), width=None)
+
+    def settings(self) -> Settings:
+        return {"width": self.width} | super().settings()
+
+    def start(self, sampler: Sampler, target: Target, position: PyTree) -> Self:
         width = np.asarray(_WIDTH_IN_SDS, float_dtype(position))
-        return self.replace(
-            width=width, metric=first_metric(target, position, "diagonal"), tuning=True
-        )
+        return super().start(sampler, target, position).replace(width=width)
 
-    def notes(self, target: Target, state: State) -> jax.Array | None:
-        return self.coordinates(state) if self.tuning else None
-
-    def explore(
-        self, key: jax.Array, target: Target, state: State, notes: Any, window: Window
-    ) -> tuple[State, Any]:
-        state = self.step(key, target, state)
-        return state, self.notes(target, state)
-
-    def pool(self, notes: Any, history: Any, window: Window) -> tuple[Self, Any]:
-        if self.metric is None or not self.tuning:
-            return self, notes
-        metric, _ = covariance.learn(self.metric, history, window, len(notes) * window.steps, 1.0)
-        return self.replace(metric=metric), notes
-
-    def end_tuning(self) -> Self:
-        return self.replace(tuning=False)
+    def missing(self, sampler: Sampler) -> list[str]:
+        return ["Slice's width"]
 
 
 class _End(NamedTuple):
@@ -131,7 +125,7 @@ def shrink(
     probe: Callable[[jax.Array], tuple[Point, jax.Array]],
     left: jax.Array,
     right: jax.Array,
-    first: Any = None,
+    first: jax.Array | None = None,
 ) -> State:
     """Draw from (left, right), closing in on 0, until `probe` gives a margin of at least zero."""
 

@@ -5,12 +5,11 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from jmcmc.adaptation import metric as metrics
 from jmcmc.core.accept import accept
-from jmcmc.core.pytree import PyTree, namespace
-from jmcmc.core.sampler import Sampler
-from jmcmc.core.state import State
-from jmcmc.core.target import Point, Target, Undeclared, as_float, float_dtype
+from jmcmc.core.sampler import Sampler, Traits
+from jmcmc.core.state import Coordinates, State
+from jmcmc.core.target import Point, Target, float_dtype
+from jmcmc.pytree import PyTree, namespace
 from jmcmc.samplers.leaves import named_supports, refuse_permutation
 
 
@@ -24,14 +23,8 @@ class Unconstrained(Sampler):
 
     moves_discrete: ClassVar[bool] = False
 
-    def promote(self, target: Target, position: PyTree) -> PyTree:
-        def promote(leaf: Any, support: Any) -> Any:
-            return as_float(leaf) if isinstance(support, Undeclared) else leaf
-
-        return jax.tree.map(promote, position, target.support)
-
-    def roams(self, target: Target, position: PyTree) -> PyTree:
-        return jax.tree.map(lambda _, support: not support.is_discrete, position, target.support)
+    def traits(self) -> Traits:
+        return super().traits()._replace(unconstrained=True)
 
     def bind(self, target: Target, position: PyTree) -> Self:
         for name, support in named_supports(target, position):
@@ -48,7 +41,7 @@ class Unconstrained(Sampler):
 
     def coordinates(self, state: State) -> jax.Array:
         """The position as one vector of unconstrained coordinates."""
-        return here(state).coordinates
+        return state.coordinates.vector
 
     def offer(
         self,
@@ -64,18 +57,19 @@ class Unconstrained(Sampler):
         return accept(key, state, at(state, proposal), log_jacobian + log_correction)
 
 
-def at(state: State, point: Point) -> State:
+def at(state: State, point: Point, gradient: jax.Array | None = None) -> State:
     """`state`, moved to `point`."""
-    cache = point.coordinates, point.log_jacobian
+    cache = Coordinates(point.coordinates, point.log_jacobian, gradient)
     return state.replace(position=point.position, logdensity=point.logdensity, cache=cache)
 
 
 def here(state: State) -> Point:
     """The point that `state` is at."""
-    return Point(state.cache[0], state.position, state.logdensity, state.cache[1])
+    vector, log_jacobian, _ = state.coordinates
+    return Point(vector, state.position, state.logdensity, log_jacobian)
 
 
-def per_coordinate(value: PyTree, target: Target, position: PyTree, what: str) -> Any:
+def per_coordinate(value: PyTree, target: Target, position: PyTree, what: str) -> jax.Array:
     """A scalar, a vector or a tree like the position, as a scalar or a vector of coordinates."""
     xp, dtype = namespace(value), float_dtype(position)
     shapes = [support.free_shape(leaf.shape) for support, leaf in target.leaves(position)]
@@ -90,10 +84,3 @@ def per_coordinate(value: PyTree, target: Target, position: PyTree, what: str) -
             f"are {shapes}, but got shapes {jax.tree.map(jnp.shape, value)}."
         ) from None
     return xp.concatenate([part.ravel() for part in parts]).astype(dtype)
-
-
-def first_metric(target: Target, position: PyTree, otherwise: str) -> metrics.Metric:
-    """The identity: dense where that is affordable, else in the form `otherwise`."""
-    dimension = target.dimension(position)
-    form = "dense" if metrics.is_dense_affordable(dimension, target.cost) else otherwise
-    return metrics.identity(form, dimension, float_dtype(position), target.cost)

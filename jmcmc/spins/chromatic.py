@@ -4,12 +4,12 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
-from jmcmc.core import random
-from jmcmc.core.model import Coded
-from jmcmc.core.pytree import PyTree, static
+from jmcmc.core import random, settings
+from jmcmc.core.sampler import Cost, Traits
 from jmcmc.core.target import Target
-from jmcmc.samplers import settings
+from jmcmc.pytree import PyTree, static
 from jmcmc.spins.forms import Flattened, Form
 from jmcmc.spins.lattices import Lattice
 from jmcmc.spins.model import SpinModel
@@ -70,20 +70,16 @@ class Chromatic(SpinSampler):
             )
         return self.replace(packing=packing)
 
-    def _form(self, model: Any, dtype: Any) -> Form:
+    def form(self, model: SpinModel, dtype: DTypeLike) -> Form:
         if self.packing is not None:
             return self.packing.apply(model, dtype)
         return (Flattened if isinstance(model.graph, Lattice) else Slotted).of(model, dtype)
-
-    def coded(self, target: Target, position: PyTree) -> Coded | None:
-        model = target.logdensity
-        return None if isinstance(model, Form) else self._form(model, position.dtype)
 
     def move(
         self, key: jax.Array, model: Any, spins: PyTree, reversibly: bool
     ) -> tuple[PyTree, Any]:
         if not isinstance(model, Form):
-            form = self._form(model, spins.dtype)
+            form = self.form(model, spins.dtype)
             code, acceptance = self.move(key, form, form.encode(spins), reversibly)
             return form.decode(code), acceptance
 
@@ -100,18 +96,15 @@ class Chromatic(SpinSampler):
         )
         return after, 1.0 if before is None else model.share_changed(before, after)
 
-    def effort(self, target: Target, position: PyTree) -> int:
-        return 4 * self.sweeps
+    def cost(self, target: Target, position: PyTree, chains: int) -> Cost:
+        bits, model = self.packing.layout.bits if self.packing else 1, target.logdensity
+        return Cost(4 * self.sweeps, fills_device=model.graph.sites > _MOST_FUSED_WORDS * bits)
 
-    def fills_device(self, target: Target) -> bool:
-        bits = self.packing.layout.bits if self.packing else 1
-        return target.logdensity.graph.sites > _MOST_FUSED_WORDS * bits
-
-    def describe(self) -> str:
+    def traits(self) -> Traits:
         words = [f"Chromatic {self.rule.capitalize()}"]
         words += ["bit-packed"] * (self.packing is not None)
         words += [f"{self.sweeps} sweeps a step"] * (self.sweeps > 1)
-        return ", ".join(words)
+        return super().traits()._replace(label=", ".join(words))
 
 
 def _worthwhile_packing(model: SpinModel) -> Packing | None:

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import random
-from jmcmc.core.pytree import PyTree
+from jmcmc.core.sampler import Cost, Traits
 from jmcmc.core.target import Target
+from jmcmc.pytree import PyTree
 from jmcmc.spins.components import components
 from jmcmc.spins.graphs import look_up
 from jmcmc.spins.model import flip_chance
@@ -47,14 +48,8 @@ class SwendsenWang(SpinSampler):
         flips = random.uniform(key, rise.shape, rise.dtype) < flip_chance("gibbs", rise)
         return jnp.where(look_up(flips, roots), flipped, spins).reshape(graph.shape), 1.0
 
-    def effort(self, target: Target, position: PyTree) -> int:
-        return 20
+    def cost(self, target: Target, position: PyTree, chains: int) -> Cost:
+        return Cost(20, 200, target.logdensity.graph.edge_count > _MOST_FUSED_EDGES)
 
-    def fills_device(self, target: Target) -> bool:
-        return target.logdensity.graph.edge_count > _MOST_FUSED_EDGES
-
-    def warmup_steps(self, target: Target, position: PyTree, chains: int) -> int:
-        return 200
-
-    def describe(self) -> str:
-        return "Swendsen-Wang"
+    def traits(self) -> Traits:
+        return super().traits()._replace(label="Swendsen-Wang")

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.model import Coded
-from jmcmc.core.pytree import PyTree, static
+from jmcmc.core.model import Model
 from jmcmc.core.support import Countable
+from jmcmc.pytree import PyTree, static
 from jmcmc.spins.lattices import shift
 
 
@@ -23,8 +23,14 @@ class Unchecked(Countable):
         return jnp.ones((), bool)
 
 
-class Form(Coded):
+class Form(Model):
     """A spin model, over a code that is quick to sweep. It decodes to spins of a `dtype`."""
+
+    def encode(self, position: jax.Array) -> PyTree:
+        raise NotImplementedError
+
+    def decode(self, code: PyTree) -> jax.Array:
+        raise NotImplementedError
 
     def sweep(self, key: jax.Array, code: PyTree, rule: str, backwards: bool) -> PyTree:
         """Update every free site once, a colour at a time."""
@@ -42,6 +48,7 @@ class Form(Coded):
         return self.decode(code).astype(np.int32).sum()
 
     def observe(self, keep: Callable[[PyTree], PyTree], code: PyTree) -> PyTree:
+        """`keep` of the spins that `code` stands for."""
         spins = self.decode(code)
         token = _OBSERVED.set((spins, self, code))
         try:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import Frozen, PyTree, is_traced
+from jmcmc.pytree import Frozen, PyTree, is_traced
 
 # Sums over sites and edges are counted in 32 bits.
 MOST_EDGES = 2**31 - 1

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import static
-from jmcmc.samplers import settings
+from jmcmc.core import settings
+from jmcmc.pytree import static
 from jmcmc.spins import colouring as colourings
 from jmcmc.spins.graphs import MOST_EDGES, Graph, on_device
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from jmcmc.core import random
 from jmcmc.core.model import Model
-from jmcmc.core.pytree import PyTree, as_array, is_traced
 from jmcmc.core.support import Discrete
 from jmcmc.core.target import as_float
+from jmcmc.pytree import PyTree, as_array, is_traced
 from jmcmc.spins import forms, networks
 from jmcmc.spins.graphs import Graph, on_device
 

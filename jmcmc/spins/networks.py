@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jmcmc.core import settings
 from jmcmc.core.colouring import colour
-from jmcmc.core.pytree import as_array, namespace
-from jmcmc.samplers import settings
+from jmcmc.pytree import as_array, namespace
 from jmcmc.spins import colouring as colourings
 from jmcmc.spins.graphs import Graph, look_up, on_device, whole_numbers
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import random
-from jmcmc.core.pytree import is_traced, static
+from jmcmc.pytree import is_traced, static
 from jmcmc.spins import coins
 from jmcmc.spins.forms import Form, Unchecked
 from jmcmc.spins.lattices import Lattice

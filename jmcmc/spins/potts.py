@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core import random
-from jmcmc.core.pytree import static
-from jmcmc.samplers import settings
+from jmcmc.core import random, settings
+from jmcmc.pytree import static
 from jmcmc.spins.chromatic import Chromatic
 from jmcmc.spins.model import SpinModel, Total, flip_chance
 

@@ -4,13 +4,15 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from jmcmc.core.accept import accept_ratio
-from jmcmc.core.pytree import PyTree
-from jmcmc.core.sampler import Sampler
+from jmcmc.core.sampler import Sampler, Traits
 from jmcmc.core.state import Info, State
 from jmcmc.core.target import Target
-from jmcmc.samplers.replicas import Rung, blend
+from jmcmc.pytree import PyTree
+from jmcmc.samplers.tempering.replicas import Rung, blend
+from jmcmc.spins.forms import Form
 from jmcmc.spins.model import SpinModel, Spins
 
 
@@ -57,6 +59,16 @@ class SpinSampler(Sampler):
                 )
         return self
 
-    @property
-    def compares_densities(self) -> bool:
-        return False
+    def form(self, model: SpinModel, dtype: DTypeLike) -> Form | None:
+        """The model over a code for the spins, if this makes the same moves faster on one."""
+        return None
+
+    def traits(self) -> Traits:
+        return Traits(type(self).__name__, compares_densities=False)
+
+
+def form_for(sampler: Sampler, target: Target, position: PyTree) -> Form | None:
+    """The form for a whole run to keep its spins in, if it has one."""
+    if not isinstance(sampler, SpinSampler):
+        return None
+    return sampler.form(target.logdensity, position.dtype)

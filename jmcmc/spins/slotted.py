@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import random
-from jmcmc.core.pytree import PyTree, static
+from jmcmc.pytree import PyTree, static
 from jmcmc.spins.forms import Form, Unchecked
 from jmcmc.spins.graphs import look_up
 

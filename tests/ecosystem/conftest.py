@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jmcmc as jm
-from jmcmc.run.result import Layout
+from jmcmc.results.result import DrawShape
 from tests.checks import key
 
 
@@ -29,7 +29,7 @@ def holding(run):
             info=jax.tree.map(lambda x: np.zeros(shape, x.dtype), run.info),
             logdensity=np.zeros(shape),
             statistics=jm.diagnostics.statistics(np.concatenate(columns, -1)),
-            layout=Layout.of(jax.tree.map(lambda x: x[0, 0], draws)),
+            draw_shape=DrawShape.of(jax.tree.map(lambda x: x[0, 0], draws)),
             state=run.state.replace(count=np.zeros(shape[0], np.uint32)),
             draw_count=shape[1],
         )

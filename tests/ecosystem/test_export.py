@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import jmcmc as jm
 from jmcmc.core.state import Fault
-from jmcmc.run.export import _variable_names
+from jmcmc.results.export import _variable_names
 from tests.checks import key
 
 HOSTILE = "<script>alert('$x_$')</script> & co"
@@ -119,7 +119,7 @@ def test_draws_on_disk_stay_there_until_they_are_read(run, on_disk):
 def test_a_loaded_run_exports_and_shows_as_the_run_did(tmp_path, monkeypatch):
     options = {"checkpoint": tmp_path / "run", "engine": "scan", "warmup": 0, "draws": 4000}
     result = jm.sample(key(), lambda x: -(x**2) / 2, 0.0, jm.Metropolis(2.4), **options)
-    monkeypatch.setattr("jmcmc.run.checkpoint.arrays.IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr("jmcmc.run.storage.arrays.IN_MEMORY_BYTES", 0)
     loaded = jm.load(tmp_path / "run")
     assert loaded.to_arviz().load().equals(result.to_arviz())
     assert "Metropolis, acceptance 0.4" in loaded._repr_html_()

@@ -13,7 +13,7 @@ from scipy import special, stats
 
 import jmcmc as jm
 from jmcmc.core.dependent import Dependent
-from jmcmc.core.scans import stable_scan
+from jmcmc.tracing.scans import stable_scan
 from tests.checks import assert_mean, assert_moments, key
 
 

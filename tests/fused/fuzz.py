@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jmcmc.core.scans import stable_scan
 from jmcmc.engines.fused import algorithms, emit, sums, tensor, translate
+from jmcmc.tracing.scans import stable_scan
 from tests.fused.machines import one_step, run_fused
 from tests.fused.programs import Program
 

@@ -11,9 +11,9 @@ import pytest
 
 import jmcmc as jm
 from jmcmc import engines
-from jmcmc.core import caches
 from jmcmc.engines.fused import builds, runtime
 from jmcmc.run import draw
+from jmcmc.tracing import caches
 from tests.checks import assert_mean, assert_trees_equal, doubtful, key
 from tests.fused.machines import one_step
 
@@ -66,17 +66,17 @@ def test_old_kernels_are_unloaded_and_come_back_when_needed(monkeypatch):
 
 
 def test_enumerate_takes_memory_in_proportion_to_the_support(monkeypatch):
-    values, sizes, piece = 10**6, [], draw._piece
+    values, sizes, chunk = 10**6, [], draw._chunk
 
     def measured(*arguments):
-        compiled = piece.lower(*arguments).compile()
+        compiled = chunk.lower(*arguments).compile()
         sizes.append(compiled.memory_analysis().temp_size_in_bytes)
-        return piece(*arguments)
+        return chunk(*arguments)
 
     def logdensity(k):
         return -(((k - 7e5) / 1000) ** 2) / 2
 
-    monkeypatch.setattr(draw, "_piece", measured)
+    monkeypatch.setattr(draw, "_chunk", measured)
     options = {"support": jm.discrete(np.arange(values)), "chains": 2, "draws": 50, "warmup": 0}
     for engine in ("fused", "scan"):
         result = doubtful(key(), logdensity, 0, jm.Enumerate(), engine=engine, **options)

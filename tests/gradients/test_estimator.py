@@ -9,12 +9,12 @@ from hypothesis import strategies
 from scipy import stats
 
 import jmcmc as jm
-from jmcmc.core.scans import stable_scan
-from jmcmc.core.staging import stage
 from jmcmc.core.target import bind_target
 from jmcmc.gradients import reweight
 from jmcmc.gradients.batches import batch_size, sum_groups
 from jmcmc.gradients.jackknife import group_edges
+from jmcmc.tracing.scans import stable_scan
+from jmcmc.tracing.staging import stage
 from tests.gradients.targets import ONE, gamma_density
 
 

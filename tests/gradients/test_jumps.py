@@ -12,12 +12,12 @@ from jax.interpreters import batching, mlir
 from jax.scipy import stats
 
 import jmcmc as jm
-from jmcmc.core.scans import stable_scan
-from jmcmc.core.staging import stage
 from jmcmc.core.target import bind_target
 from jmcmc.gradients import boundaries, jumps
 from jmcmc.gradients.branches import PARAMETERS, POSITION, can_move_step
 from jmcmc.gradients.lines import Lines, Model
+from jmcmc.tracing.scans import stable_scan
+from jmcmc.tracing.staging import stage
 from tests.gradients.targets import KEY, ONE, agrees, gamma
 
 

@@ -10,7 +10,7 @@ import jmcmc as jm
 from examples import several_modes
 from examples.several_modes import mixture
 from jmcmc.adaptation import ladder
-from jmcmc.samplers.replicas import Replicas
+from jmcmc.samplers.tempering.replicas import Replicas
 from tests.checks import assert_mean
 
 KEY = jax.random.key(0)
@@ -35,8 +35,8 @@ def test_two_modes_from_one_start(two_modes):
 def test_warm_up_evens_out_swap_rates_and_tunes_each_rung(two_modes):
     rates = two_modes.state.memory.record.means["swaps"].mean(0)
     assert np.ptp(rates) < 0.1
-    walks = two_modes.kernel.sampler.sampler
-    strides = walks.scale * walks.metric.scale[:, 0]
+    (walks,) = two_modes.kernel.sampler.rows
+    strides = walks["scale"] * walks["metric"].scale[:, 0]
     assert strides[-1] > 30 * strides[0]
     assert "swap rates" in two_modes.summary() and "round trips" in two_modes.summary()
 
@@ -108,7 +108,7 @@ def rung_p_values():
     def run(key, positions):
         state = kernel.init(positions[0])
         replicas = state.memory.replicas._replace(positions=positions)
-        state = kernel.refresh(state.replace(memory=state.memory._replace(replicas=replicas)))
+        state = kernel.refresh(state.replace(memory=state.memory.replace(replicas=replicas)))
         return kernel(key, state).memory.replicas.positions
 
     starts = laws.rvs((count, 3), np.random.default_rng(0)).astype(np.float32)

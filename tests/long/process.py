@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jmcmc as jm
-from jmcmc.run import keeper
+from jmcmc.run.storage import memory
 from tests.checks import assert_trees_equal, key
 from tests.long import model
 
@@ -32,12 +32,12 @@ def main(address, rank, folder):
     with pytest.raises(ValueError, match="differ in its data"):
         model.sample(chains=7, logdensity=model.density(model.SHAPES + rank))
 
-    # Ctrl-C in one process stops both, after the same piece.
+    # Ctrl-C in one process stops both, after the same chunk.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    add_piece = keeper.Keeper.add_piece
+    add_chunk = memory.Storage.add_chunk
     if rank == 1:
-        keeper.Keeper.add_piece = lambda *parts: (
-            add_piece(*parts),
+        memory.Storage.add_chunk = lambda *parts: (
+            add_chunk(*parts),
             signal.raise_signal(signal.SIGINT),
         )
     with pytest.warns(jm.SamplingWarning, match="interrupted after 32 of"):

@@ -20,8 +20,9 @@ from hypothesis import strategies as st
 
 import jmcmc as jm
 from benchmarks import checkpoints as benchmark
-from jmcmc.run import keeper, measure, progress
-from jmcmc.run.checkpoint import arrays, carried, saver
+from jmcmc.diagnostics import pytrees
+from jmcmc.run import progress
+from jmcmc.run.storage import arrays, carried, checkpoint, memory
 from tests.checks import assert_trees_equal, doubtful, key
 from tests.contract_cases import CASES
 from tests.long import model
@@ -42,8 +43,8 @@ def disk_fills(after):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(saver, "_CHUNK_SECONDS", 0)
-        patch.setattr(saver, "_SAVING_SHARE", np.inf)
+        patch.setattr(checkpoint, "_SAVE_SECONDS", 0)
+        patch.setattr(checkpoint, "_SAVING_SHARE", np.inf)
         patch.setattr(os, "fsync", flush)
         with pytest.raises(OSError, match="is safe"):
             yield
@@ -51,17 +52,17 @@ def disk_fills(after):
 
 @contextlib.contextmanager
 def ctrl_c(kind, after):
-    pieces, add_piece = itertools.count(1), kind.add_piece
+    chunks, add_chunk = itertools.count(1), kind.add_chunk
 
     def pressed(*arguments):
-        if next(pieces) == after:
+        if next(chunks) == after:
             signal.raise_signal(signal.SIGINT)
-        add_piece(*arguments)
+        add_chunk(*arguments)
 
     # A process that was started in the background ignores the signal.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kind, "add_piece", pressed)
+        patch.setattr(kind, "add_chunk", pressed)
         yield
 
 
@@ -129,7 +130,7 @@ def test_other_samplers_resume_too(tmp_path, name):
 
 
 def test_running_statistics_resume_and_extend(tmp_path, whole, monkeypatch):
-    monkeypatch.setattr("jmcmc.run.plan._STREAMED_PIECE_BYTES", 48 * 100)
+    monkeypatch.setattr("jmcmc.run.plan._STREAMED_CHUNK_BYTES", 48 * 100)
     unbroken = model.sample(store=False)
     with disk_fills(after=19):
         model.sample(store=False, checkpoint=tmp_path / "same")
@@ -149,8 +150,8 @@ def test_running_statistics_resume_and_extend(tmp_path, whole, monkeypatch):
 @pytest.mark.quick
 def test_large_draws_stay_on_disk(tmp_path, whole, monkeypatch):
     monkeypatch.setattr(arrays, "IN_MEMORY_BYTES", 50_000)
-    monkeypatch.setattr(measure, "_READ_VALUES", 1300)
-    monkeypatch.setattr(measure, "_HELD_VALUES", 4000)
+    monkeypatch.setattr(pytrees, "_READ_VALUES", 1300)
+    monkeypatch.setattr(pytrees, "_HELD_VALUES", 4000)
     for result in (model.sample(checkpoint=tmp_path), jm.load(tmp_path)):
         rates, expected = result.draws["rates"], np.asarray(whole.draws["rates"])
         assert isinstance(rates, arrays.OnDisk) and result.ok
@@ -228,36 +229,36 @@ def test_a_loaded_run_starts_a_new_one(tmp_path, whole):
 
 @pytest.mark.quick
 def test_ctrl_c_hands_back_the_draws_so_far(whole):
-    with ctrl_c(keeper.Keeper, 3), pytest.warns(jm.SamplingWarning, match="after 96 of 1,000"):
+    with ctrl_c(memory.Storage, 3), pytest.warns(jm.SamplingWarning, match="after 96 of 1,000"):
         result = model.sample(progress=True)
     assert not result.ok and result.draws["shift"].shape == (4, 96)
     model.assert_same_draws(result, whole)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    with ctrl_c(keeper.Keeper, 3), pytest.raises(KeyboardInterrupt):
+    with ctrl_c(memory.Storage, 3), pytest.raises(KeyboardInterrupt):
         call = key(), lambda p: p["shift"], model.density(), model.INIT
         jm.expectation(*call, support=model.SUPPORT, progress=True)
 
 
 def test_ctrl_c_in_the_last_piece_keeps_a_slow_run_and_stops_a_quick_one(whole, monkeypatch):
     monkeypatch.setattr(progress, "_WORTH_KEEPING_SECONDS", 0)
-    with ctrl_c(keeper.Keeper, 1):
+    with ctrl_c(memory.Storage, 1):
         assert_trees_equal(model.sample(), whole)
     monkeypatch.setattr(progress, "_WORTH_KEEPING_SECONDS", np.inf)
-    with ctrl_c(keeper.Keeper, 1), pytest.raises(KeyboardInterrupt):
+    with ctrl_c(memory.Storage, 1), pytest.raises(KeyboardInterrupt):
         model.sample()
 
 
 @pytest.mark.parametrize("chains", [4, 256])
 def test_ctrl_c_early_in_an_endless_run_gives_running_errors(chains, monkeypatch):
-    monkeypatch.setattr("jmcmc.run.plan._STREAMED_PIECE_BYTES", 48 * 1000)
-    with ctrl_c(keeper.Keeper, 9), pytest.warns(jm.SamplingWarning, match="interrupted"):
+    monkeypatch.setattr("jmcmc.run.plan._STREAMED_CHUNK_BYTES", 48 * 1000)
+    with ctrl_c(memory.Storage, 9), pytest.warns(jm.SamplingWarning, match="interrupted"):
         result = model.sample(chains=chains, draws=10**6, store=False)
     assert len(result.problems) == 1 and (result.mcse["rates"] < 0.05).all()
     assert (abs(result.mean["rates"] - model.SHAPES) < 4.5 * result.mcse["rates"]).all()
 
 
 def test_ctrl_c_saves_all_that_was_drawn(tmp_path, whole):
-    with ctrl_c(saver.Saver, 3), pytest.warns(jm.SamplingWarning, match="interrupted"):
+    with ctrl_c(checkpoint.Checkpoint, 3), pytest.warns(jm.SamplingWarning, match="interrupted"):
         model.sample(checkpoint=tmp_path)
     assert jm.load(tmp_path).draw_count == 96 and not jm.load(tmp_path).ok
     assert_trees_equal(model.sample(checkpoint=tmp_path), whole)

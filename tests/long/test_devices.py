@@ -108,7 +108,7 @@ def test_sharded_steps_do_not_communicate(monkeypatch):
         programs[function] = function.lower(*arguments).compile().as_text()
         return function(*arguments)
 
-    for module, name in ((draw, "_piece"), (warmup, "_run_windows")):
+    for module, name in ((draw, "_chunk"), (warmup, "_run_windows")):
         monkeypatch.setattr(module, name, functools.partial(spy, getattr(module, name)))
     model.sample(chains=5, engine="scan")
     collective = r" (?:all-gather|all-reduce|all-to-all|collective-permute)\(.*op_name=\"([^\"]*)"

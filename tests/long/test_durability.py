@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jmcmc.run.checkpoint import saver
+from jmcmc.run.storage import checkpoint
 from tests.long import model
 
 
@@ -33,8 +33,8 @@ def test_nothing_is_replaced_or_committed_before_it_is_synced(tmp_path, monkeypa
     model.sample(progress=True)  # The compiler's own files are no concern here.
     path = tmp_path / "new" / "run"
     with monkeypatch.context() as patch:
-        patch.setattr(saver, "_CHUNK_SECONDS", 0)
-        patch.setattr(saver, "_SAVING_SHARE", np.inf)
+        patch.setattr(checkpoint, "_SAVE_SECONDS", 0)
+        patch.setattr(checkpoint, "_SAVING_SHARE", np.inf)
         patch.setattr(os, "fsync", fsync)
         patch.setattr(os, "mkdir", watched_mkdir)
         patch.setattr(os, "replace", watched_replace)

@@ -12,7 +12,7 @@ import pytest
 import zarr
 
 import jmcmc as jm
-from jmcmc.run.checkpoint import report
+from jmcmc.run.storage import load
 from tests.checks import assert_moments, key
 from tests.long.test_refusals import contents
 
@@ -87,11 +87,15 @@ def test_format_1_with_draws_that_are_not_its_own(tmp_path, draw, value, message
         jm.load(path)
 
 
-def test_a_folder_opens_after_the_statistics_and_the_tally_have_grown(monkeypatch):
-    statistics = collections.namedtuple("Statistics", [*report.Statistics._fields, "skew"])
-    fields = [field.name for field in dataclasses.fields(report.Tally)]
-    monkeypatch.setattr(report, "Statistics", statistics)
-    monkeypatch.setattr(report, "Tally", dataclasses.make_dataclass("Tally", ["moves", *fields]))
+def test_a_folder_opens_after_the_statistics_and_the_sampler_s_have_grown(monkeypatch):
+    statistics = collections.namedtuple("Statistics", [*load.Statistics._fields, "skew"])
+    fields = [field.name for field in dataclasses.fields(load.SamplerStatistics)]
+    monkeypatch.setattr(load, "Statistics", statistics)
+    monkeypatch.setattr(
+        load,
+        "SamplerStatistics",
+        dataclasses.make_dataclass("SamplerStatistics", ["moves", *fields]),
+    )
     loaded = jm.load(HERE / "format_1")
     assert_whole(loaded)
     assert np.isnan(loaded.statistics.skew).tolist() == [True] * 3

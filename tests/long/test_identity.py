@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import jmcmc as jm
-from jmcmc.core.staging import stage
-from jmcmc.run import identity
 from jmcmc.run.setup import prepare
+from jmcmc.tracing import fingerprint
+from jmcmc.tracing.staging import stage
 from tests.checks import doubtful, key
 from tests.long.test_refusals import contents
 
@@ -69,7 +69,7 @@ PLACES = {
 
 def parts(logdensity=jnp.cos, init=0.5, sampler=None, support=None):
     setup = prepare(key(), logdensity, init, sampler, support, None, None, "auto")
-    return identity.of_setup(setup)
+    return setup.identity()
 
 
 def differing(first, second):
@@ -81,7 +81,7 @@ def differing(first, second):
 def test_data_that_a_jitted_helper_holds(place):
     first, other = (parts(PLACES[place](helper(data))) for data in (DATA, OTHER))
     assert "data" in differing(first, other)
-    identity._of_program.cache_clear()
+    fingerprint._of_program.cache_clear()
     assert first == parts(PLACES[place](helper(DATA.copy())))
 
 
@@ -113,8 +113,8 @@ def test_data_in_the_other_parts_of_a_call(part, call):
 
 def digests():
     functions = [place(helper(DATA)) for place in PLACES.values()]
-    names = identity.of_tree(None, frozenset("abcdefgh"))
-    return [names, *(identity.of_tree(stage(f, np.float32(0))) for f in functions)]
+    names = fingerprint.of_tree(None, frozenset("abcdefgh"))
+    return [names, *(fingerprint.of_tree(stage(f, np.float32(0))) for f in functions)]
 
 
 def test_another_process_has_the_same_digests():

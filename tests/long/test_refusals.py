@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jmcmc as jm
-from jmcmc.run.checkpoint import arrays, folder, saver
+from jmcmc.run.storage import arrays, checkpoint, folder
 from tests.checks import key
 from tests.long import model
 
@@ -120,7 +120,7 @@ def test_the_draws_of_another_run(run, other, part):
 
 def test_the_draws_of_another_run_beside_a_run_in_warm_up(tmp_path, other, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(saver.Saver, "add_windows", lambda *_: 1 / 0)
+        patch.setattr(checkpoint.Checkpoint, "add_windows", lambda *_: 1 / 0)
         model.sample(checkpoint=tmp_path)
     shutil.copytree(other / "draws.zarr", tmp_path / "draws.zarr")
     assert_neither_loads_nor_resumes(tmp_path, "another run")
@@ -167,13 +167,13 @@ def test_a_stale_soft_lock(run, monkeypatch):
 
 
 def test_a_run_that_was_written_while_this_one_started(tmp_path, other, monkeypatch):
-    resume_warmup = saver.Saver.resume_warmup
+    resume = checkpoint.Checkpoint.resume
 
     def overtaken(*arguments):
         shutil.copytree(other, tmp_path, dirs_exist_ok=True)
-        return resume_warmup(*arguments)
+        return resume(*arguments)
 
-    monkeypatch.setattr(saver.Saver, "resume_warmup", overtaken)
+    monkeypatch.setattr(checkpoint.Checkpoint, "resume", overtaken)
     with pytest.raises(jm.CheckpointError, match="while this one was starting"):
         model.sample(checkpoint=tmp_path)
     assert (tmp_path / "jmcmc.npz").read_bytes() == (other / "jmcmc.npz").read_bytes()
@@ -188,15 +188,15 @@ def test_a_later_format(run, monkeypatch):
 
 
 def test_a_second_writer_but_not_a_reader(tmp_path, monkeypatch):
-    add_piece, tried = saver.Saver.add_piece, []
+    add_chunk, tried = checkpoint.Checkpoint.add_chunk, []
 
     def intrude(*arguments):
         if not tried:
             tried.append(jm.load(tmp_path))
             assert_refused(tmp_path, "Another run is writing")
-        add_piece(*arguments)
+        add_chunk(*arguments)
 
-    monkeypatch.setattr(saver.Saver, "add_piece", intrude)
+    monkeypatch.setattr(checkpoint.Checkpoint, "add_chunk", intrude)
     assert model.sample(checkpoint=tmp_path).ok and not tried[0].ok
 
 

@@ -7,8 +7,7 @@ import pytest
 
 import jmcmc as jm
 from examples import ising as example
-from jmcmc.core.staging import stage
-from jmcmc.run import coding, draw
+from jmcmc.run import draw, packing
 from jmcmc.run.setup import prepare
 from jmcmc.spins import Ising, graph, lattice
 from tests.spins.exact import energies, enumerated
@@ -24,7 +23,7 @@ def assert_within_error(result, expected):
 def test_the_default_run_finds_onsager_s_energy_and_compiles_once():
     model = Ising(SQUARE, 0.3)
     result = jm.sample(KEY, model, model.random, keep=model.energy)
-    assert result.ok and "bit-packed" in result.kernel.sampler.describe()
+    assert result.ok and "bit-packed" in result.kernel.sampler.traits().label
     assert_within_error(result, -0.704499 * SQUARE.sites)
     assert result.state.position.shape == (4, 64, 64)
     np.testing.assert_array_equal(model.energy(result.state.position), result.draws[:, -1])
@@ -54,10 +53,10 @@ def test_energy_and_magnetisation_read_only_the_words():
 
     def compiled_keep(keep):
         setup = prepare(KEY, model, model.random, None, None, 1, 0, "scan")
-        coded, keep, _ = coding.encode(setup, keep)
+        coded, keep, _ = packing.packed(setup, keep)
         words = jax.tree.map(lambda x: x[0], coded.start.positions)
-        compiled = jax.jit(lambda f, x: f(x)).lower(stage(keep, words), words).compile()
-        return compiled.as_text(), compiled(stage(keep, words), words), setup.start.positions[0]
+        compiled = jax.jit(lambda f, x: f(x)).lower(keep, words).compile()
+        return compiled.as_text(), compiled(keep, words), setup.start.positions[0]
 
     text, values, spins = compiled_keep(lambda s: (model.energy(s), model.magnetisation(s)))
     assert "[64,64]" not in text and "[4096]" not in text

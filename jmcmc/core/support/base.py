@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import Frozen, as_array, is_traced
+from jmcmc.pytree import Frozen, as_array, is_traced
 
 Shape = tuple[int, ...]
 

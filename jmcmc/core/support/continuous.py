@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import is_traced, namespace
 from jmcmc.core.support.base import Shape, Support, as_bound
+from jmcmc.pytree import is_traced, namespace
 
 # Within this of a shifted coordinate's origin, a value is nearer to 0 than to either bound.
 _CENTRAL = 0.4

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.pytree import as_array, is_float, is_traced, namespace, static
 from jmcmc.core.support.base import Shape, Support, as_bound
+from jmcmc.pytree import as_array, is_float, is_traced, namespace, static
 
 # Up to this many values, comparing with all of them at once is faster than a search.
 _MOST_COMPARED = 64

@@ -15,14 +15,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jmcmc.core.keys import from_bits, is_key, to_bits
-from jmcmc.core.scans import stable_scan
 from jmcmc.engines import scan
 from jmcmc.engines.fused import program
 from jmcmc.engines.fused.builds import Failure, as_failure, is_deferred
 from jmcmc.engines.fused.launch import Machine, chains_p, machine_of
 from jmcmc.engines.fused.scalar import Unsupported
 from jmcmc.engines.job import Job
+from jmcmc.pytree import from_bits, is_key, to_bits
+from jmcmc.tracing.scans import stable_scan
 
 __all__ = ["Failure", "Unprofitable", "Unsupported", "default_machine", "is_deferred", "run"]
 _MOST_LINES = 50_000  # about a quarter of a minute for the compiler

@@ -17,10 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.colouring import colour
-from jmcmc.core.staging import Program, stage
 from jmcmc.samplers.locality.reach import Entangled, Reach
 from jmcmc.samplers.locality.terms import Sum
 from jmcmc.samplers.locality.trace import Trace
+from jmcmc.tracing.staging import Program, stage
 
 # A round of many entries costs as much as several turns of one, so it must hold this many.
 _FEWEST_A_ROUND = 4

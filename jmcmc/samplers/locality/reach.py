@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.primitives import CUMULATIVE, ELEMENTWISE, MOVES, REDUCTIONS
 from jmcmc.samplers.locality.trace import Operation, Trace, Value
+from jmcmc.tracing.primitives import CUMULATIVE, ELEMENTWISE, MOVES, REDUCTIONS
 
 _MOST_SOURCES = 64
 _MOST_NUMBERS = 2**26

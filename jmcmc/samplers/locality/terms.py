@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.primitives import MOVES
 from jmcmc.samplers.locality.trace import Operation, Trace, Value
+from jmcmc.tracing.primitives import MOVES
 
 # Linear in all their numbers at once.
 _SUMS = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "scatter-add", "select_n"}

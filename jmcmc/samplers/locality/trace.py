@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jmcmc.core import jaxprs
+from jmcmc.tracing import jaxprs
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,20 +73,15 @@ class Trace:
         return arrays
 
     def _read(self, closed: Any, arguments: Iterable[Value]) -> tuple[Value, ...]:
-        jaxpr = closed.jaxpr
-        values = dict(zip(jaxpr.invars, arguments, strict=True))
-        for var, array in zip(jaxpr.constvars, closed.consts, strict=True):
-            values[var] = self._constant(var.aval, array, id(array))
+        def literal(atom: core.Literal) -> Value:
+            return self._constant(atom.aval, atom.val, np.asarray(atom.val).tobytes())
 
-        def value_of(atom: Any) -> Value:
-            if isinstance(atom, core.Literal):
-                return self._constant(atom.aval, atom.val, np.asarray(atom.val).tobytes())
-            return values[atom]
+        def rule(_: int, equation: core.JaxprEqn, inputs: list[Value]) -> tuple[Value, ...]:
+            return self._add(equation, tuple(inputs))
 
-        for equation in jaxpr.eqns:
-            outputs = self._add(equation, tuple(map(value_of, equation.invars)))
-            values.update(zip(equation.outvars, outputs, strict=True))
-        return tuple(map(value_of, jaxpr.outvars))
+        pairs = zip(closed.jaxpr.constvars, closed.consts, strict=True)
+        constants = [self._constant(var.aval, array, id(array)) for var, array in pairs]
+        return tuple(jaxprs.interpret(closed.jaxpr, [*constants, *arguments], literal, rule))
 
     def _constant(self, aval: Any, array: Any, identity: Any) -> Value:
         value = self._seen.setdefault((aval, identity), Value(aval, varies=False, known=True))

@@ -1,0 +1,91 @@
+"""The loop of every run, traced or not: stages of warm-up, and then chunks of draws."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jmcmc.core import blackbox
+from jmcmc.pytree import PyTree, is_traced
+from jmcmc.run.devices import Devices
+from jmcmc.run.draw import Drawing, begin_drawing
+from jmcmc.run.plan import Plan
+from jmcmc.run.progress import Interruption, Report
+from jmcmc.run.setup import Setup
+from jmcmc.run.state import RunState, Stage
+from jmcmc.run.storage.memory import Storage
+from jmcmc.run.warmup import Warmup
+
+
+class Monitor(NamedTuple):
+    """What hears of each stage, and what may stop the run after it."""
+
+    report: Report
+    interruption: Interruption
+    watch: blackbox.Watch
+
+
+def run_chains(
+    setup: Setup, plan: Plan, devices: Devices, storage: Storage, monitor: Monitor, held: ExitStack
+) -> RunState:
+    """Do what `storage` lacks of the run, or less after Ctrl-C or a black box's failure."""
+    warmup = Warmup(setup, devices)
+    state = warmup.begin()
+    state = storage.resume(begin_drawing(state, setup, plan) if storage.draws else state)
+
+    def after_windows(state: RunState, stage: Stage, _: None) -> bool:
+        if not stage.batch and not is_traced(state):
+            first, last = warmup.ends[[stage.first, stage.last]].tolist()
+            monitor.watch.checking(monitor.report)(last - first, state.chains.faults)
+            storage.add_windows(state, int(stage.last), last)
+        return False
+
+    stages = warmup.stages(storage.windows, plan.stepwise and not is_traced(state))
+    state = _iterate(warmup.advance, state, stages, after_windows)
+
+    def after_chunk(state: RunState, stage: Stage, records: PyTree) -> bool:
+        # Waiting keeps one chunk in memory. Unlike NumPy's, this wait ends at Ctrl-C.
+        jax.block_until_ready(state)
+        count, failed = int(stage.last - stage.first), monitor.watch.has_failed(state)
+        storage.add_chunk(state, records, count, not failed)
+        monitor.report(count * plan.thin, state.sampler_statistics)
+        is_last = stage.last == plan.draws
+        return not is_last and (failed or devices.gather(monitor.interruption.pressed).any())
+
+    if not storage.draws:
+        state = begin_drawing(state, setup, plan)
+    if not is_traced(state):
+        held.enter_context(monitor.interruption)
+    drawing = Drawing(state, setup, plan, devices, monitor.watch)
+    return _iterate(drawing.advance, state, drawing.stages(storage.draws), after_chunk)
+
+
+def _iterate(
+    advance: Callable[[RunState, Stage], tuple[RunState, PyTree]],
+    state: RunState,
+    stages: Sequence[tuple[int, int, int]],
+    after: Callable[[RunState, Stage, PyTree], bool],
+) -> RunState:
+    """Advance through `stages`, until `after` one of them says to stop.
+
+    Under a trace they are the turns of one `scan`, so that they compile once, and `after` hears of
+    them all together.
+    """
+    table = np.array(stages, np.int64).reshape(-1, 3)
+    if len(table) > 1 and is_traced(state):
+
+        def turn(state: RunState, row: jax.Array) -> tuple[RunState, PyTree]:
+            new, _ = advance(state, Stage(*row))
+            return new._replace(engine=state.engine), new.engine
+
+        state, engine = jax.lax.scan(turn, state, table.astype(np.uint32))
+        state = state._replace(engine=engine)
+        after(state, Stage(table[0, 0], *table[-1, 1:]), None)
+        return state
+    for row in table:
+        state, records = advance(state, Stage(*row))
+        if after(state, Stage(*row), records):
+            break
+    return state
