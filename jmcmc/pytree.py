@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any, Self, dataclass_transform
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 
 PyTree = Any
 # Concrete values often stay in NumPy, where an operation costs no compilation.
-Array = jax.Array | np.ndarray | np.generic
+Array = jax.Array | np.ndarray
 _MANY_LEAVES = 32
 
 
@@ -58,7 +59,7 @@ class Frozen:
         return node
 
 
-def select(condition: jax.Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
+def select(condition: Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
     """`jnp.where` over two trees, with one scalar condition."""
     condition = computed_once(condition, chosen)
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, otherwise)
@@ -99,7 +100,7 @@ def on_host(array: Any) -> bool:
     return not isinstance(array, jax.Array) or all(d.platform == "cpu" for d in array.devices())
 
 
-def namespace(tree: PyTree) -> Any:
+def namespace(tree: PyTree) -> ModuleType:
     """NumPy for concrete values, where each eager JAX operation would cost a compilation."""
     return jnp if is_traced(tree) else np
 

@@ -102,7 +102,7 @@ def test_jit_vmap_and_blocks_give_the_same_statistics(monkeypatch, platform):
     x = np.stack([assorted(35, 41, seed) for seed in (0, 1)]).astype(np.float32)
     x[1, ..., 0], x[1, 2, 3, 1] = 7, np.nan
     expected = [statistics(part, part[:, 0]) for part in x]
-    for kind in (backend.Host, backend.Traced):
+    for kind in (backend.NumpyBackend, backend.Traced):
         monkeypatch.setattr(kind, "block_values", 3 * 35 * 41)
     assert_same(statistics(x[0], x[0, :, 0]), expected[0], 1e-5)
     traced = jax.jit(jax.vmap(statistics))(x, x[:, :, 0])

@@ -29,8 +29,8 @@ class Covariance(Adapter):
         setting: the name of the sampler's field.
     """
 
-    setting: str = static()
     value: Metric
+    setting: str = static()
 
     def __init__(self, setting: str) -> None:
         vars(self).update(setting=setting, value=None)

@@ -28,7 +28,7 @@ from jmcmc.core.adapter import Adapter, Settings, Window
 from jmcmc.core.sampler import Sampler
 from jmcmc.core.state import State
 from jmcmc.core.target import Target
-from jmcmc.pytree import PyTree, select, static, take
+from jmcmc.pytree import Array, PyTree, select, static, take
 
 # A low-rank direction is used only if its variance is wrong by a factor of about 2 or more. Sample
 # eigenvalues stray that far by chance.
@@ -64,9 +64,9 @@ class FisherMetric(Adapter):
             otherwise low rank.
     """
 
+    value: Metric
     setting: str = static()
     form: str | None = static()
-    value: Metric
 
     def __init__(self, setting: str, form: str | None = None) -> None:
         if form not in (None, *metrics.FORMS):
@@ -163,24 +163,22 @@ def measure(metric: Metric, history: Draw, window: Window) -> MetricFit:
     return MetricFit(metric, white, g, jnp.where(widest > 0, widest, 1), widest > 0)
 
 
-def corrected_sd(sd: jax.Array, covariance: jax.Array) -> jax.Array:
+def corrected_sd(sd: Array, covariance: jax.Array) -> jax.Array:
     """A sample sd, less the excess that its covariance with its own gradient gives away.
 
     At equilibrium that covariance is -1 (Stein's identity), or nearer zero at a boundary. So
     more than that is due to chance, to heating or to chains still on their way in.
     """
-    return sd * jax.lax.rsqrt(jnp.fmax(-covariance, 1))
+    return jax.lax.rsqrt(jnp.fmax(-covariance, 1)) * sd
 
 
-def _widest(sds: jax.Array, products: jax.Array, count: jax.Array) -> jax.Array:
+def _widest(sds: Array, products: jax.Array, count: jax.Array) -> jax.Array:
     """The largest of many sample sds, less what their number adds to it beyond that of a few."""
     excess = jnp.maximum(0.9 + jnp.sqrt(math.log(len(sds)) / count), 1)
     return corrected_sd(sds, products / count).max() / excess
 
 
-def _scales(
-    sd: jax.Array, gradient_sd: jax.Array, gradient: jax.Array, step: jax.Array
-) -> jax.Array:
+def _scales(sd: jax.Array, gradient_sd: jax.Array, gradient: jax.Array, step: Array) -> jax.Array:
     """Each coordinate's scale, from the sds of the coordinate and of its gradient."""
     balanced = jnp.sqrt(sd) * jax.lax.rsqrt(gradient_sd)
     # No change in the gradient: the density is flat or linear here, or the steps were too short.
@@ -192,6 +190,7 @@ def _dense(
     previous: Dense, scale: jax.Array, x: jax.Array, g: jax.Array, count: jax.Array, window: Window
 ) -> tuple[jax.Array, jax.Array]:
     """Correct the previous metric, so that what a window cannot see is kept from earlier ones."""
+    assert previous.inverse is not None
     identity = jnp.eye(len(scale), dtype=scale.dtype)
     base = previous.factor / scale[:, None], previous.inverse * scale
     base, undo = select(
@@ -227,7 +226,7 @@ def _balance(x: jax.Array, g: jax.Array, count: jax.Array) -> tuple[jax.Array, j
 
 
 def _directions(
-    x: jax.Array, g: jax.Array, count: jax.Array, previous: jax.Array
+    x: jax.Array, g: jax.Array, count: jax.Array, previous: Array
 ) -> tuple[jax.Array, jax.Array]:
     """The loosest and the stiffest few directions, and the scale of each."""
     dimension = previous.shape[1]

@@ -16,7 +16,7 @@ from jmcmc.core.adapter import Adapter, Settings, Window
 from jmcmc.core.sampler import Sampler
 from jmcmc.core.state import State
 from jmcmc.core.target import Target, float_dtype
-from jmcmc.pytree import PyTree, static, take
+from jmcmc.pytree import Array, PyTree, static, take
 
 # Heating adds about this many nats of energy, and at most makes this temperature. That leaves the
 # shallow modes of the Lotka-Volterra posterior, and keeps the step size within a factor of two.
@@ -100,7 +100,7 @@ class HamiltonianAdapter(Adapter):
 
     def start(self, sampler: Sampler, target: Target, position: PyTree) -> Self:
         dimension, dtype = target.dimension(position), float_dtype(position)
-        step_size = cast(Dynamics, sampler).step_size
+        step_size: Array = cast(Dynamics, sampler).step_size
         new = self.replace(metric=self.metric and self.metric.start(sampler, target, position))
         if self.step_size:
             step_size = np.asarray(_usual_step(dimension), dtype)

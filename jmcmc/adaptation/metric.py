@@ -5,9 +5,10 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jmcmc.core.target import Target, float_dtype
-from jmcmc.pytree import Frozen, PyTree, as_array, namespace
+from jmcmc.pytree import Array, Frozen, PyTree, as_array, namespace
 from jmcmc.tracing.staging import full_precision
 
 FORMS = ("diagonal", "dense", "low_rank")
@@ -17,7 +18,7 @@ _DENSE_ALWAYS = 64
 _DENSE_LIMIT = 1024
 
 
-def matmul(a: Any, b: Any) -> jax.Array:
+def matmul(a: Array, b: Array) -> jax.Array:
     return jnp.matmul(a, b, precision=full_precision())
 
 
@@ -41,7 +42,7 @@ class Metric(Frozen):
         """inv(A) @ row for each row: displacements in white coordinates."""
         raise NotImplementedError
 
-    def sd(self) -> jax.Array:
+    def sd(self) -> Array:
         """The standard deviation of each coordinate."""
         raise NotImplementedError
 
@@ -49,27 +50,27 @@ class Metric(Frozen):
 class Diagonal(Metric):
     """A = diag(scale)."""
 
-    scale: jax.Array
+    scale: Array
     form: ClassVar[str] = "diagonal"
 
     def matvec(self, white: jax.Array) -> jax.Array:
-        return self.scale * white
+        return white * self.scale
 
     def rmatvec(self, gradient: jax.Array) -> jax.Array:
-        return self.scale * gradient
+        return gradient * self.scale
 
     def solve(self, rows: jax.Array) -> jax.Array:
         return rows / self.scale
 
-    def sd(self) -> jax.Array:
+    def sd(self) -> Array:
         return self.scale
 
 
 class Dense(Metric):
     """A = factor. Learning from gradients keeps its `inverse` too."""
 
-    factor: jax.Array
-    inverse: jax.Array | None = None
+    factor: Array
+    inverse: Array | None = None
     form: ClassVar[str] = "dense"
 
     def matvec(self, white: jax.Array) -> jax.Array:
@@ -83,38 +84,38 @@ class Dense(Metric):
             return jnp.linalg.solve(self.factor, rows.T).T
         return matmul(rows, self.inverse.T)
 
-    def sd(self) -> jax.Array:
+    def sd(self) -> Array:
         return root_mean_square(self.factor.T, 1.0)
 
 
 class LowRank(Metric):
     """A = diag(scale) (I + basis.T diag(stretch - 1) basis), for orthonormal rows of `basis`."""
 
-    scale: jax.Array
-    basis: jax.Array
-    stretch: jax.Array
+    scale: Array
+    basis: Array
+    stretch: Array
     form: ClassVar[str] = "low-rank"
 
     def _stretched(self, vector: jax.Array) -> jax.Array:
         return vector + matmul((self.stretch - 1) * matmul(self.basis, vector), self.basis)
 
     def matvec(self, white: jax.Array) -> jax.Array:
-        return self.scale * self._stretched(white)
+        return self._stretched(white) * self.scale
 
     def rmatvec(self, gradient: jax.Array) -> jax.Array:
-        return self._stretched(self.scale * gradient)
+        return self._stretched(gradient * self.scale)
 
     def solve(self, rows: jax.Array) -> jax.Array:
         rows = rows / self.scale
         return rows + matmul(matmul(rows, self.basis.T) * (1 / self.stretch - 1), self.basis)
 
-    def sd(self) -> jax.Array:
+    def sd(self) -> Array:
         return self.scale * jnp.sqrt(1 + matmul(self.stretch**2 - 1, self.basis**2))
 
 
-def root_mean_square(rows: jax.Array, count: Any) -> jax.Array:
+def root_mean_square(rows: Array, count: ArrayLike) -> jax.Array:
     """Of each column, with no overflow or underflow in the squares."""
-    largest = abs(rows).max(0)
+    largest = jnp.abs(rows).max(0)
     unit = jnp.where(largest > 0, largest, 1)
     return unit * jnp.sqrt(((rows / unit) ** 2).sum(0) / count)
 

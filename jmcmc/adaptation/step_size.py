@@ -92,11 +92,11 @@ class StepSize(Adapter):
         maximum: a limit, for a move that is accepted often however long it is.
     """
 
-    setting: str = static()
     target_accept: jax.Array
     initial: jax.Array
     maximum: jax.Array | None
     value: jax.Array
+    setting: str = static()
 
     def __init__(
         self,

@@ -41,9 +41,9 @@ class TrajectoryLength(Adapter):
         metric: the name of its field that holds a `Metric`, if it has one.
     """
 
+    value: jax.Array
     setting: str = static()
     metric: str | None = static()
-    value: jax.Array
 
     def __init__(self, setting: str, metric: str | None = None) -> None:
         vars(self).update(setting=setting, metric=metric, value=None)

@@ -1,8 +1,10 @@
 """One finding about a finished run."""
 
 from collections.abc import Mapping
+from typing import cast
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from jmcmc.pytree import Array, Frozen, static
 
@@ -23,15 +25,17 @@ class Check(Frozen):
     """
 
     failed: Array
-    details: Mapping[str, Array]
+    details: Mapping[str, ArrayLike]
     topic: str = static()
     severity: str = static()
     block: str = static("")
     sentence: str = static("", repr=False)
 
 
-def check(topic: str, severity: str, failed: Array, sentence: str = "", **details: Array) -> Check:
-    return Check(failed, details, topic, severity, sentence=sentence)
+def check(
+    topic: str, severity: str, failed: ArrayLike, sentence: str = "", **details: ArrayLike
+) -> Check:
+    return Check(cast(Array, failed), details, topic, severity, sentence=sentence)
 
 
 def stated(topic: str, severity: str, sentence: str) -> Check:

@@ -25,7 +25,7 @@ class Wrapper(Sampler):
     """
 
     samplers: tuple[Sampler, ...]
-    rows: tuple[Settings, ...] | None = None
+    rows: tuple[Settings, ...] | None
 
     def children(self, position: PyTree) -> tuple[Sampler, ...]:
         """What `samplers` is once it is bound to such a position."""

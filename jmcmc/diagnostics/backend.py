@@ -24,7 +24,7 @@ Formula = Callable[["Backend", Array], Any]
 _BLOCKS_WORTH_THREADS = 6
 
 
-class Host:
+class NumpyBackend:
     """NumPy, on blocks that stay in the processor's cache."""
 
     xp: Any = np
@@ -122,7 +122,7 @@ class Host:
 
 
 class Traced:
-    """JAX, with the same methods as `Host`."""
+    """JAX, with the same methods as `NumpyBackend`."""
 
     xp: Any = jnp
     block_values = 2**25
@@ -186,8 +186,8 @@ class Traced:
         return in_numpy(draws.astype(jnp.promote_types(draws.dtype, jnp.float32)))
 
 
-Backend = Host | Traced
-HOST, TRACED = Host(), Traced()
+Backend = NumpyBackend | Traced
+HOST, TRACED = NumpyBackend(), Traced()
 
 
 @stable_scan()

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from jmcmc.diagnostics.backend import Array, Backend, Host
+from jmcmc.diagnostics.backend import Array, Backend, NumpyBackend
 from jmcmc.diagnostics.moments import (
     bessel,
     mean_and_variance,
@@ -88,7 +88,7 @@ def effective_size(backend: Backend, halves: Array) -> Array:
     draws = halves.shape[-1]
     means = halves.mean(-1, keepdims=True)
     centred = halves - means
-    if not isinstance(backend, Host) or draws < 2 * _FEW_LAGS:
+    if not isinstance(backend, NumpyBackend) or draws < 2 * _FEW_LAGS:
         return _geyer(backend, _all_lags(backend, centred), means, draws)[0]
     # For chains that mix well the sequence ends within a few lags, which need no transform.
     size, ended = _geyer(backend, backend.lagged_products(centred, _FEW_LAGS), means, draws)

@@ -10,7 +10,7 @@ import numpy as np
 from jmcmc.core.support.countable import Countable
 from jmcmc.gradients.batches import map_in_batches
 from jmcmc.gradients.branches import Source, mark
-from jmcmc.gradients.lines import NUDGE, Lines, Model, under_nudges
+from jmcmc.gradients.lines import NUDGE, Integrand, Lines, under_nudges
 from jmcmc.pytree import PyTree, select, take
 
 _LINES = 64
@@ -18,7 +18,9 @@ _HALVINGS = 16
 _FEWEST_NEIGHBOURS, _MOST_NEIGHBOURS = 256, 4096
 
 
-def moving_bounds(model: Model, lines: Lines, varied: Sequence[int], transport: bool) -> jax.Array:
+def moving_bounds(
+    model: Integrand, lines: Lines, varied: Sequence[int], transport: bool
+) -> jax.Array:
     """For each of the `varied` leaves, whether it moves a place where the density vanishes."""
     lines = lines.spaced(_LINES)
     ends = jnp.arange(2, dtype=lines.starts.dtype)[:, None] * jnp.ones(_LINES, lines.starts.dtype)
@@ -35,7 +37,7 @@ def moving_bounds(model: Model, lines: Lines, varied: Sequence[int], transport: 
     _, outer, inside = jax.lax.fori_loop(0, fallen.any() * _HALVINGS, halve, (*ends, at_start))
     bounds = fallen & (inside > negligible) & (inside < np.inf)
 
-    def revives(nudged: Model) -> jax.Array:
+    def revives(nudged: Integrand) -> jax.Array:
         outside = lines.heights(nudged.target, outer)
         return (bounds & (outside > vanished) & (outside < np.inf)).any()
 
@@ -45,7 +47,7 @@ def moving_bounds(model: Model, lines: Lines, varied: Sequence[int], transport: 
     return under_nudges(revives, model, varied, sizes, bounds.any(), jnp.bool_(False)).any(1)
 
 
-def new_outcomes(model: Model, draws: PyTree, varied: Sequence[int]) -> jax.Array:
+def new_outcomes(model: Integrand, draws: PyTree, varied: Sequence[int]) -> jax.Array:
     """For each of the `varied` leaves, whether it would give an impossible discrete value mass."""
     target, position = model.target, take(draws, 0)
     pairs = enumerate(target.leaves(position))
@@ -58,7 +60,7 @@ def new_outcomes(model: Model, draws: PyTree, varied: Sequence[int]) -> jax.Arra
     parts = [_neighbours(model, draws, number) for number in discrete]
     neighbours, allowed = jax.tree.map(lambda *rows: jnp.concatenate(rows), *parts)
 
-    def possible(model: Model) -> jax.Array:
+    def possible(model: Integrand) -> jax.Array:
         return map_in_batches(model.target, target.cost, neighbours) > -np.inf
 
     impossible = allowed & ~possible(model)
@@ -69,7 +71,7 @@ def new_outcomes(model: Model, draws: PyTree, varied: Sequence[int]) -> jax.Arra
     ).any(1)
 
 
-def _neighbours(model: Model, draws: PyTree, number: int) -> tuple[PyTree, jax.Array]:
+def _neighbours(model: Integrand, draws: PyTree, number: int) -> tuple[PyTree, jax.Array]:
     """Draws with one entry of a discrete leaf changed, and which of those are on the support."""
     leaves = jax.tree.leaves(draws)
     support: Any = model.target.leaves(take(draws, 0))[number][0]

@@ -20,7 +20,7 @@ from jmcmc.samplers.tempering.tempered import Tempered
 class Bridged(Tempered):
     """Tempering that also averages Bennett's terms, apart for each part of a run of `steps`."""
 
-    steps: jax.Array
+    steps: jax.Array = None  # type: ignore[assignment]
     parts_of_run: int = static(repr=False)
     # The mixture proposal does nothing for the hot rungs, which the estimate needs just as much.
     trips_a_step: ClassVar[float] = 1.0

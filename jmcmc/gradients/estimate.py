@@ -14,7 +14,7 @@ from jmcmc.core.check import DOUBTFUL, INVALID
 from jmcmc.core.errors import SamplingWarning
 from jmcmc.gradients import guard, verdict
 from jmcmc.gradients.jackknife import Jackknife
-from jmcmc.gradients.packed import Packed, pack
+from jmcmc.gradients.packed import Flat, pack
 from jmcmc.pytree import Frozen, PyTree, as_arrays, is_traced, namespace, take
 from jmcmc.results.result import Result
 from jmcmc.tracing.no_gradients import forbid_gradients, stop_gradients
@@ -30,7 +30,7 @@ class EstimateWarning(SamplingWarning):
     """An estimate is in doubt. `jm.derivative` holds this back until it has judged its own."""
 
 
-class Evidence(NamedTuple):
+class RunFindings(NamedTuple):
     """What `Estimate.ok` is decided from, besides the flaws of the estimate itself.
 
     Attributes:
@@ -63,8 +63,8 @@ class Estimate(Frozen):
     jackknife: Jackknife
     flaws: dict[str, Any]
     run: Result
-    evidence: Evidence
-    records: Packed
+    evidence: RunFindings
+    records: Flat
 
     @classmethod
     def of(cls, jackknife: Jackknife, result: Result, flaws: dict[str, Any], hidden: Any) -> Self:
@@ -83,7 +83,7 @@ class Estimate(Frozen):
         failed = xp.stack([check.failed for check in problems])
         excusable = np.array([check.topic in verdict.COORDINATE_TOPICS for check in problems])
         draws = np.float32(result.draw_count * len(result.state.count))
-        evidence = Evidence(
+        evidence = RunFindings(
             (failed & ~excusable).any(), (failed & excusable).any(), np.False_, hidden, draws
         )
         flaws = dict.fromkeys(_SENTENCES, np.False_) | flaws

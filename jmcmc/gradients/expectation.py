@@ -15,7 +15,7 @@ from jmcmc.gradients import carry, reweight, verdict
 from jmcmc.gradients.estimate import Estimate, as_inexact, reported
 from jmcmc.gradients.guard import guard
 from jmcmc.gradients.jackknife import Jackknife
-from jmcmc.gradients.lines import Model
+from jmcmc.gradients.lines import Integrand
 from jmcmc.gradients.reach import Reach
 from jmcmc.gradients.transport import Transported, transported
 from jmcmc.pytree import PyTree, as_arrays, is_traced
@@ -117,7 +117,7 @@ def estimate_from(call: Call, f: Staged | None, result: Result) -> Estimate:
         jackknife = reweight.average(target, f, draws, call.transport)
         unseen = verdict.unseen_event(target, f, call.setup.example, stop_gradients(jackknife))
     jackknife, flaws, differentiated = guard(
-        jackknife, Model(target, f), call.reach, draws, bool(call.transport)
+        jackknife, Integrand(target, f), call.reach, draws, bool(call.transport)
     )
     if is_traced(invalid := result.failed(INVALID)):
         jackknife = _blanked(jackknife, invalid)

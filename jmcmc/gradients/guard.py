@@ -16,7 +16,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jmcmc.gradients import boundaries, jumps
 from jmcmc.gradients.jackknife import Jackknife
-from jmcmc.gradients.lines import Lines, Model
+from jmcmc.gradients.lines import Integrand, Lines
 from jmcmc.gradients.reach import Reach
 from jmcmc.gradients.reweight import end_to_end
 from jmcmc.pytree import PyTree, is_traced
@@ -79,7 +79,7 @@ class _Check(NamedTuple):
 
 
 def guard(
-    statistic: Jackknife, model: Model, reach: Reach, draws: PyTree, transport: bool
+    statistic: Jackknife, model: Integrand, reach: Reach, draws: PyTree, transport: bool
 ) -> tuple[Jackknife, dict[str, Any], Any]:
     """`statistic`, whose derivative is NaN if it would be wrong; why; and whether one is taken.
 
@@ -98,7 +98,7 @@ def guard(
 
 @functools.partial(jax.jit, static_argnames="transport")
 def _guarded(
-    whole: PyTree, model: Model, reach: Reach, draws: PyTree, transport: bool
+    whole: PyTree, model: Integrand, reach: Reach, draws: PyTree, transport: bool
 ) -> tuple[PyTree, list[jax.Array]]:
     leaves, structure = jax.tree.flatten((model, reach, end_to_end(draws)))
     like = jnp.zeros_like(jax.tree.leaves(whole)[0], np.float32, shape=())

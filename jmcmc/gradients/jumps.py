@@ -19,7 +19,7 @@ from jmcmc.gradients.batches import map_in_batches
 from jmcmc.gradients.branches import PARAMETERS, Marked, Source, mark
 from jmcmc.gradients.continuation import evaluate, guided
 from jmcmc.gradients.forward import with_forward_mode
-from jmcmc.gradients.lines import NUDGE, Lines, Model, irregular, under_nudges
+from jmcmc.gradients.lines import NUDGE, Integrand, Lines, irregular, under_nudges
 from jmcmc.pytree import PyTree, take
 
 _BISECTED = 64
@@ -34,11 +34,11 @@ _EQUAL = 0.1
 # draws, and if they sum to under the second share of what a parameter does to it.
 _SOLVER_JUMP, _SOLVER_SUM = 0.1, 0.01
 
-Function = Callable[[Model, PyTree], jax.Array]
+Function = Callable[[Integrand, PyTree], jax.Array]
 
 
 def density_jumps(
-    model: Model, lines: Lines, varied: Sequence[int], transport: bool, order: int = 0
+    model: Integrand, lines: Lines, varied: Sequence[int], transport: bool, order: int = 0
 ) -> jax.Array:
     """For each of the `varied` leaves, whether it moves a jump in this derivative of log p."""
     search = _Search.of(lambda m, x: m.target(x)[None], model, lines, varied, transport, order)
@@ -49,7 +49,7 @@ def density_jumps(
 
 
 def f_jumps(
-    model: Model, lines: Lines, varied: Sequence[int], transport: bool, order: int = 0
+    model: Integrand, lines: Lines, varied: Sequence[int], transport: bool, order: int = 0
 ) -> jax.Array:
     """For each of the `varied` leaves, whether it moves a jump in this derivative of f."""
 
@@ -104,7 +104,7 @@ class _Search(NamedTuple):
     """
 
     marked: Marked
-    model: Model
+    model: Integrand
     varied: Sequence[int]
     carried: bool
     negligible: jax.Array | None = None
@@ -113,7 +113,7 @@ class _Search(NamedTuple):
     @staticmethod
     def of(
         function: Function,
-        model: Model,
+        model: Integrand,
         lines: Lines,
         varied: Sequence[int],
         transport: bool,
@@ -161,7 +161,7 @@ class _Search(NamedTuple):
         rows = [x if jnp.ndim(x) else jnp.full(len(lines.starts), x) for x in rest]
         return map_in_batches(function, calls * cost, lines, *rows)
 
-    def _read(self, line: Lines, fraction: jax.Array, model: Model) -> jax.Array:
+    def _read(self, line: Lines, fraction: jax.Array, model: Integrand) -> jax.Array:
         position, term = line.at(model.target, fraction.astype(line.starts.dtype))
         (values,) = evaluate(self.marked, *jax.tree.leaves((model, position)))
         if self.vanished is not None:
@@ -243,7 +243,7 @@ class _Search(NamedTuple):
     ) -> jax.Array:
         """For each leaf, whether it takes any of the `isolated` jumps out of its bracket."""
 
-        def heights(nudged: Model) -> jax.Array:
+        def heights(nudged: Integrand) -> jax.Array:
             found = self._map(
                 self._replace(model=nudged)._bracket, 4, lines, brackets.ends, entries
             )
@@ -263,7 +263,7 @@ class _Search(NamedTuple):
     def _is_solver_error(self, lines: Lines, largest: jax.Array, wanted: jax.Array) -> jax.Array:
         """For each leaf, whether the jumps that it takes past the draws add up to very little."""
 
-        def adds_little(nudged: Model) -> jax.Array:
+        def adds_little(nudged: Integrand) -> jax.Array:
             def changes(line: Lines) -> jax.Array:
                 def read(shifted: jax.Array) -> jax.Array:
                     model = jax.tree.map(
@@ -287,7 +287,7 @@ class _Search(NamedTuple):
 
 
 def _directional_derivative(
-    function: Function, sources: list[Source], model: Model, position: PyTree
+    function: Function, sources: list[Source], model: Integrand, position: PyTree
 ) -> jax.Array:
     """Along an irregular direction in all that the parameters move. A kink is a jump in this."""
     leaves, structure = jax.tree.flatten((with_forward_mode(model), position))

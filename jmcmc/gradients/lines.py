@@ -22,13 +22,13 @@ _NEGLIGIBLE = 8
 NUDGE = 0.01
 
 
-class Model(NamedTuple):
+class Integrand(NamedTuple):
     """All that the parameters reach."""
 
     target: Target
     f: Staged | None
 
-    def nudged(self, varied: Sequence[int], which: Any, size: Any) -> "Model":
+    def nudged(self, varied: Sequence[int], which: Any, size: Any) -> "Integrand":
         """With leaf `varied[which]` changed by about this share of itself, or of 1."""
         leaves, structure = jax.tree.flatten(self)
         for place, number in enumerate(varied):
@@ -100,8 +100,8 @@ class Lines(NamedTuple):
 
 
 def under_nudges(
-    test: Callable[[Model], jax.Array],
-    model: Model,
+    test: Callable[[Integrand], jax.Array],
+    model: Integrand,
     varied: Sequence[int],
     sizes: Sequence[float],
     wanted: jax.Array,

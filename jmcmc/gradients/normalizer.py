@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core import random, settings
-from jmcmc.core.check import DOUBTFUL, INVALID, Check
+from jmcmc.core.check import DOUBTFUL, INVALID, check
 from jmcmc.core.errors import SamplingError
 from jmcmc.core.kernel import Kernel
 from jmcmc.core.sampler import Sampler, blank_info
@@ -119,14 +119,8 @@ def _checked(result: Result, key: jax.Array, example: PyTree) -> Result:
         score = _mismatch(Kernel(target, exact), key, take(result.state.position, 0))
     share = result.state.memory.record.means["uncovered"].mean()
     checks = (
-        Check(share > 0, {"share": share}, "uncovered", INVALID, sentence=_UNCOVERED),
-        Check(
-            score > MISMATCH_LIMIT,
-            {"score": score},
-            "reference",
-            DOUBTFUL,
-            sentence=_MISMATCH,
-        ),
+        check("uncovered", INVALID, share > 0, _UNCOVERED, share=share),
+        check("reference", DOUBTFUL, score > MISMATCH_LIMIT, _MISMATCH, score=score),
     )
     result = result.replace(checks=result.checks + checks)
     if not is_traced(result.checks) and result.failed(INVALID):

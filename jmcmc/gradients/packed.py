@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jmcmc.pytree import Frozen, PyTree, namespace, static
 
 
-class Packed(Frozen):
+class Flat(Frozen):
     """A tree's leaves, end to end in one array for each dtype. Leading batch axes may be added."""
 
     arrays: dict[str, Any]
@@ -26,7 +26,7 @@ class Packed(Frozen):
         return self.structure.unflatten(leaves)
 
 
-def pack(tree: PyTree) -> Packed:
+def pack(tree: PyTree) -> Flat:
     xp = namespace(tree)
     leaves, structure = jax.tree.flatten(tree)
     dtypes = [jnp.result_type(leaf).name for leaf in leaves]
@@ -40,4 +40,4 @@ def pack(tree: PyTree) -> Packed:
         )
         for name in sorted(set(dtypes))
     }
-    return Packed(arrays, structure, tuple(zip(dtypes, map(jnp.shape, leaves), strict=True)))
+    return Flat(arrays, structure, tuple(zip(dtypes, map(jnp.shape, leaves), strict=True)))

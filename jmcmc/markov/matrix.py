@@ -11,7 +11,7 @@ import numpy as np
 
 from jmcmc.markov import alias, checks, dense, powers
 from jmcmc.markov.arrays import DENSE_STATES, Array, is_sparse, normalize
-from jmcmc.markov.structure import Structure, analyse
+from jmcmc.markov.structure import Classes, analyse
 from jmcmc.pytree import Frozen, is_traced, namespace, static
 
 _MOST_ENTRIES = 2**28  # in a table by state and class
@@ -85,7 +85,7 @@ class Matrix(Frozen):
         return self._solver if is_sparse(self._working) else powers
 
     @functools.cached_property
-    def _structure(self) -> Structure:
+    def _structure(self) -> Classes:
         if self._traced:
             raise TypeError(
                 "Classes and periods need a concrete matrix, not one traced by jit, vmap or grad. "

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
-class Structure(NamedTuple):
+class Classes(NamedTuple):
     """Communicating classes, numbered in the order of their first states."""
 
     classes: np.ndarray  # (state,): each state's class
@@ -20,7 +20,7 @@ class Structure(NamedTuple):
         return [groups[index] for index in wanted]
 
 
-def analyse(matrix: Any) -> Structure:
+def analyse(matrix: Any) -> Classes:
     from scipy.sparse import csgraph, csr_array
 
     links = csr_array(matrix > 0)
@@ -37,9 +37,7 @@ def analyse(matrix: Any) -> Structure:
     source, target = source[inside], target[inside]
     periods = np.zeros(count, np.int64)
     np.gcd.at(periods, classes[source], (depth[source] + 1 - depth[target]).astype(np.int64))
-    return Structure(
-        classes, recurrent, np.lcm.reduce(np.unique(periods[recurrent]).astype(object))
-    )
+    return Classes(classes, recurrent, np.lcm.reduce(np.unique(periods[recurrent]).astype(object)))
 
 
 def distances(links: Any, sources: np.ndarray) -> np.ndarray:

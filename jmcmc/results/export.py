@@ -48,6 +48,7 @@ def to_arviz(result: "Result", dims: Any, coords: Any) -> xarray.DataTree:
 def _sample_statistics(result: "Result") -> dict[str, Any]:
     """Those of ArviZ's schema that mean the same for this sampler."""
     info = result.info
+    assert info is not None
     names = result.kernel.sampler.traits().statistics
     stats = {"acceptance_rate": _array(info.acceptance)}
     if result.logdensity is not None:

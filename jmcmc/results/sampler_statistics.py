@@ -2,7 +2,6 @@
 
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -69,6 +68,6 @@ class SamplerStatistics(Frozen):
         )
         return type(self)(*map(tuple, (turns, acceptance, faults, counts)), before_nan)  # type: ignore[call-arg]
 
-    def count(self, fault: Fault) -> jax.Array:
+    def count(self, fault: Fault) -> Array:
         """For each chain, in how many steps `fault` happened."""
         return self.counts[COUNTED.index(fault)]

@@ -44,10 +44,10 @@ def result(
         chains.faults | setup.start.faults,
         chains.restarted,
         _continuous(kernel, setup.example, plan),
-        np.float32(count * plan.thin),
+        np.array(count * plan.thin, np.float32),
         np.concatenate([np.full(x.size, not is_float(x)) for x in jax.tree.leaves(plan.shape)]),
         setup.start.positions,
-        np.float32(count),
+        np.array(count, np.float32),
         findings.unused,
     )
     checks = assess(evidence, selfcheck.checks(setup.start, kernel, state, keep) + findings.checks)

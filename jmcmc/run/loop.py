@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jmcmc.core import blackbox
-from jmcmc.pytree import PyTree, is_traced
+from jmcmc.pytree import Array, PyTree, is_traced
 from jmcmc.run.devices import Devices
 from jmcmc.run.draw import Drawing, begin_drawing
 from jmcmc.run.plan import Plan
@@ -37,7 +37,7 @@ def run_chains(
 
     def after_windows(state: RunState, stage: Stage, _: None) -> bool:
         if not stage.batch and not is_traced(state):
-            first, last = warmup.ends[[stage.first, stage.last]].tolist()
+            first, last = (int(warmup.ends[n]) for n in stage[:2])
             monitor.watch.checking(monitor.report)(last - first, state.chains.faults)
             storage.add_windows(state, int(stage.last), last)
         return False
@@ -52,7 +52,7 @@ def run_chains(
         storage.add_chunk(state, records, count, not failed)
         monitor.report(count * plan.thin, state.sampler_statistics)
         is_last = stage.last == plan.draws
-        return not is_last and (failed or devices.gather(monitor.interruption.pressed).any())
+        return not is_last and bool(failed or devices.gather(monitor.interruption.pressed).any())
 
     if not storage.draws:
         state = begin_drawing(state, setup, plan)
@@ -76,7 +76,7 @@ def _iterate(
     table = np.array(stages, np.int64).reshape(-1, 3)
     if len(table) > 1 and is_traced(state):
 
-        def turn(state: RunState, row: jax.Array) -> tuple[RunState, PyTree]:
+        def turn(state: RunState, row: Array) -> tuple[RunState, PyTree]:
             new, _ = advance(state, Stage(*row))
             return new._replace(engine=state.engine), new.engine
 

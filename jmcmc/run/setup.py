@@ -38,7 +38,7 @@ class Start(NamedTuple):
     steps_taken: Array
     memory: PyTree = None
     # Each chain's `Fault` bits from before `positions` were made.
-    faults: Array = np.uint16(0)
+    faults: Array = np.zeros((), np.uint16)
     # The user's `init`, if that is a function.
     draw: Staged | None = None
 
@@ -111,7 +111,7 @@ def prepare(
     support = declared_support(logdensity, support)
     earlier = getattr(init, "result", init)
     carries_on = isinstance(earlier, Result)
-    count: Array = np.uint32(0)
+    count: Array = np.zeros((), np.uint32)
     memory = earlier.state.memory if carries_on else None
     request, draw = None, None
     if carries_on:

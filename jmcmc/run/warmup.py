@@ -101,7 +101,7 @@ class Warmup:
     def _restarts(self, state: RunState, stage: Stage) -> tuple[State, Array]:
         """States for the chains to begin the stage from, and which of the chains are to."""
         everyone, start = np.ones(self.setup.chains, bool), self.setup.start
-        nobody = state.states.position, ~everyone
+        nobody: tuple[PyTree, Array] = state.states.position, ~everyone
 
         def extra() -> tuple[PyTree, Array]:
             assert start.draw is not None

@@ -53,7 +53,7 @@ class Leapfrog(NamedTuple):
     def sample_momentum(self, key: jax.Array, temperature: ArrayLike) -> IntegratorState:
         point, gradient = here(self.state)._replace(position=None), self.state.cache.gradient
         gradient = _usable(gradient)
-        momentum = temperature**0.5 * random.normal(key, gradient.shape, gradient.dtype)
+        momentum = random.normal(key, gradient.shape, gradient.dtype) * temperature**0.5
         return IntegratorState(point, gradient, self.metric.rmatvec(gradient), momentum)
 
     def step(self, old: IntegratorState, size: jax.Array) -> IntegratorState:

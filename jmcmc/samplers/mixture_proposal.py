@@ -14,7 +14,7 @@ from jmcmc.core.accept import accept
 from jmcmc.core.adapter import Window
 from jmcmc.core.state import State
 from jmcmc.core.target import Target, float_dtype
-from jmcmc.pytree import Frozen, PyTree, select, take
+from jmcmc.pytree import Array, Frozen, PyTree, select, take
 from jmcmc.samplers.unconstrained import at, here
 
 # As many as a Gaussian in 32 dimensions needs, at two draws for each parameter.
@@ -32,11 +32,11 @@ class MixtureProposal(Frozen):
     """
 
     mixture: mixtures.StudentMixture
-    in_user_units: jax.Array
-    ready: jax.Array
+    in_user_units: Array
+    ready: Array
 
     def move(
-        self, key: jax.Array, target: Target, state: State, is_used: jax.Array, jump: ArrayLike = 0
+        self, key: jax.Array, target: Target, state: State, is_used: Array, jump: ArrayLike = 0
     ) -> State:
         """This proposal, or else the symmetric `jump`, for one evaluation of the log-density."""
 
@@ -61,7 +61,7 @@ class ViewedDraw(NamedTuple):
     """A draw in both parameterisations, and its log-density in unconstrained coordinates."""
 
     views: parameterisation.Views
-    logdensity: jax.Array
+    logdensity: Array
 
     @classmethod
     def at(cls, target: Target, state: State) -> Self:
@@ -75,7 +75,7 @@ class MixtureFit(Frozen):
 
     proposal: MixtureProposal
     draws: ViewedDraw
-    weights: jax.Array
+    weights: Array
 
     @classmethod
     def start(cls, target: Target, position: PyTree) -> Self | None:

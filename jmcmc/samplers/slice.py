@@ -15,7 +15,7 @@ from jmcmc.core.adapter import Adapter, Settings
 from jmcmc.core.sampler import Cost, Sampler
 from jmcmc.core.state import Info, State
 from jmcmc.core.target import Point, Target, float_dtype
-from jmcmc.pytree import PyTree, select
+from jmcmc.pytree import Array, PyTree, select
 from jmcmc.samplers.unconstrained import Unconstrained, at, here, per_coordinate
 
 # Neal's m. With a learned width, it reaches 100 sds.
@@ -57,30 +57,23 @@ class Slice(Unconstrained):
             return bound
         return bound.replace(width=per_coordinate(self.width, target, position, "width"))
 
-    def adapter(self) -> Adapter:
-        return _Widths()
+    def adapter(self) -> tuple[Adapter, ...]:
+        return (_Width(), Covariance("metric")) if self.width is None else ()
 
     def cost(self, target: Target, position: PyTree, chains: int) -> Cost:
         return Cost(6 * target.dimension(position))
 
 
-class _Widths(Covariance):
+class _Width(Adapter):
     """The width is a fixed number of the learned metric's sds."""
 
-    width: jax.Array | None
-
-    def __init__(self) -> None:
-        vars(self).update(vars(Covariance("metric")), width=None)
+    width: Array | None = None
 
     def settings(self) -> Settings:
-        return {"width": self.width} | super().settings()
+        return {"width": self.width}
 
     def start(self, sampler: Sampler, target: Target, position: PyTree) -> Self:
-        width = np.asarray(_WIDTH_IN_SDS, float_dtype(position))
-        return super().start(sampler, target, position).replace(width=width)
-
-    def missing(self, sampler: Sampler) -> list[str]:
-        return ["Slice's width"]
+        return type(self)(np.asarray(_WIDTH_IN_SDS, float_dtype(position)))
 
 
 class _End(NamedTuple):

@@ -67,7 +67,7 @@ def integrate(
     )
 
 
-class _Search(NamedTuple):
+class _Refinement(NamedTuple):
     """Levels of refinement go up to the one `found`, and then up again to check the way back."""
 
     kept: Trajectory
@@ -80,7 +80,7 @@ class _Search(NamedTuple):
 def with_retries(
     follow: Callable[..., Trajectory],
     start: IntegratorState,
-    steps: jax.Array,
+    steps: jax.Array | int,
     size: jax.Array,
     retries: ArrayLike,
 ) -> tuple[Trajectory, Trajectory, ArrayLike]:
@@ -93,7 +93,7 @@ def with_retries(
     way back would choose the same step size.
     """
 
-    def attempt(search: _Search) -> _Search:
+    def attempt(search: _Refinement) -> _Refinement:
         returning = search.level < search.found
         back = search.kept.end._replace(momentum=-search.kept.end.momentum)
         parts = 1 << (_HALVINGS * search.level)
@@ -108,12 +108,14 @@ def with_retries(
         first = select(search.kept.steps == 0, new.without_end(), search.first)
         level = jnp.where(settled, 0, search.level + 1)
         found = jnp.where(settled, search.level, search.found)
-        return _Search(kept, first, level, found, jnp.where(stable, settled & stable_back, True))
+        return _Refinement(
+            kept, first, level, found, jnp.where(stable, settled & stable_back, True)
+        )
 
     empty = Trajectory.starting_at(start)
     search = jax.lax.while_loop(
         lambda search: search.reversible & (search.level != search.found),
         attempt,
-        _Search(empty, empty.without_end(), jnp.int32(0), jnp.int32(-1), True),
+        _Refinement(empty, empty.without_end(), jnp.int32(0), jnp.int32(-1), True),
     )
     return search.kept, search.first, search.reversible

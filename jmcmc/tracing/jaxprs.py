@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.extend import core
 
 from jmcmc.tracing.scans import stable_scan
@@ -91,6 +92,10 @@ def interpret(
 
 def value_of(literal: core.Literal) -> Any:
     return literal.val
+
+
+def as_numpy(literal: core.Literal) -> np.ndarray:
+    return np.array(literal.val, literal.aval.dtype)  # type: ignore[attr-defined]
 
 
 def dependencies(jaxpr: core.Jaxpr, barrier: str = "") -> list[frozenset[int]]:

@@ -100,8 +100,8 @@ class _Function:
             steps.append((_step(equation, with_rules), operands))
             return [next(numbers) for _ in equation.outvars]
 
-        inputs = [next(numbers) for _ in (*jaxpr.constvars, *jaxpr.invars)]
-        outputs = jaxprs.interpret(jaxpr, inputs, _literal, rule)
+        inputs: list[Any] = [next(numbers) for _ in (*jaxpr.constvars, *jaxpr.invars)]
+        outputs = jaxprs.interpret(jaxpr, inputs, jaxprs.as_numpy, rule)
         constants = [x if isinstance(x, jax.Array) else np.asarray(x) for x in closed.consts]
         return cls(constants, jaxprs.shapes(jaxpr.invars), steps, outputs)
 
@@ -121,10 +121,6 @@ class _Function:
 
     def trace(self) -> core.ClosedJaxpr:
         return jax.make_jaxpr(self.evaluate)(*self.inputs)
-
-
-def _literal(atom: Any) -> np.ndarray:
-    return np.array(atom.val, atom.aval.dtype)
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class Structure:
 
 
 def structure_of(jaxpr: core.Jaxpr) -> Structure:
-    reader = _Reader()
+    reader = _JaxprReader()
     parts = reader.jaxpr(jaxpr)
     return Structure(hash(parts), parts, reader.has_inner_data, reader.has_custom_rules)
 
@@ -69,7 +69,7 @@ def digest(array: Any) -> Hashable:
 _known: weakref.WeakKeyDictionary[core.Jaxpr, Structure] = weakref.WeakKeyDictionary()
 
 
-class _Reader:
+class _JaxprReader:
     has_inner_data = False
     has_custom_rules = False
 
@@ -81,7 +81,8 @@ class _Reader:
             lines.append((equation.primitive, *names, *self.options(equation)))
             return [(number, n) for n in range(len(equation.outvars))]
 
-        results = jaxprs.interpret(jaxpr, range(len(inputs)), _literal, rule)
+        numbers: list[Hashable] = list(range(len(inputs)))
+        results = jaxprs.interpret(jaxpr, numbers, _literal, rule)
         return (*lines, *results)
 
     def inner(self, jaxpr: core.Jaxpr) -> Structure:

@@ -15,7 +15,7 @@ import jmcmc as jm
 from jmcmc.core.target import bind_target
 from jmcmc.gradients import boundaries, jumps
 from jmcmc.gradients.branches import PARAMETERS, POSITION, can_move_step
-from jmcmc.gradients.lines import Lines, Model
+from jmcmc.gradients.lines import Integrand, Lines
 from jmcmc.tracing.scans import stable_scan
 from jmcmc.tracing.staging import stage
 from tests.gradients.targets import KEY, ONE, agrees, gamma
@@ -82,7 +82,7 @@ def search(find, theta, logdensity, f=None, support=jm.real, transport=False, al
     def objects(theta, draws):
         bounds = support(theta) if callable(support) else support
         target = bind_target(lambda x: logdensity(x, theta), bounds, draws[0])
-        model = Model(target, f and stage(lambda x: f(x, theta), draws[0]))
+        model = Integrand(target, f and stage(lambda x: f(x, theta), draws[0]))
         leaves = jax.tree.leaves(model)
         varied = [n for n, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
         if alone:  # Under jit a solver's own constants are traced too, and are no parameters.
@@ -239,7 +239,7 @@ def searcher(order):
     @jax.jit
     def objects(number, t, draws):
         target = bind_target(lambda x: 0.0, jm.real, draws[0])
-        model = Model(target, stage(functools.partial(f, number, t), draws[0]))
+        model = Integrand(target, stage(functools.partial(f, number, t), draws[0]))
         varied = [n for n, leaf in enumerate(jax.tree.leaves(model)) if leaf is t]
         return jumps.f_jumps(model, Lines.among(target, draws), varied, False, order).any()
 

@@ -84,7 +84,7 @@ def run(job: Job, machine: Machine, only_if_faster: bool = False) -> tuple[Any, 
     return last, records, how
 
 
-def _objection(built: program.Program, machine: Machine, chains: int) -> str | None:
+def _objection(built: program.Translation, machine: Machine, chains: int) -> str | None:
     if built.body.count("\n") > _MOST_LINES:
         return "the program is too long to compile as one kernel"
     return machine.objection(built, chains)

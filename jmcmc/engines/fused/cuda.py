@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jmcmc.engines.fused import nvrtc
-from jmcmc.engines.fused.program import Program
+from jmcmc.engines.fused.program import Translation
 from jmcmc.engines.fused.scalar import DTYPES
 
 WARP = 32
@@ -20,7 +20,7 @@ _FEW_SERIAL_INSTRUCTIONS = 2**14
 _SHARED_A_CORE = 160 * 1024
 
 
-class Kernel(NamedTuple):
+class CudaKernel(NamedTuple):
     source: str
     blocks: int
     threads: int
@@ -36,7 +36,7 @@ class Cuda:
     platform: ClassVar[str] = "cuda"
     on_host: ClassVar[bool] = False
 
-    def cycles(self, program: Program, chains: int, lanes: int) -> float:
+    def cycles(self, program: Translation, chains: int, lanes: int) -> float:
         """A rough time for one step of all chains."""
         in_loops = sum(work * -(-n // lanes) for n, work in program.work.items() if n > 1)
         steps = math.log2(min(lanes, WARP)) + (lanes > WARP) * (4 + lanes / WARP)
@@ -53,10 +53,10 @@ class Cuda:
         """The shared memory that a block may use, so that enough blocks fit on a core."""
         return min(_SHARED_A_BLOCK, _SHARED_A_CORE // min(16, -(-blocks // self.cores)))
 
-    def lanes(self, program: Program, chains: int) -> int:
+    def lanes(self, program: Translation, chains: int) -> int:
         return self.fixed_lanes or min(LANES, key=functools.partial(self.cycles, program, chains))
 
-    def objection(self, program: Program, chains: int) -> str | None:
+    def objection(self, program: Translation, chains: int) -> str | None:
         """Why XLA would do better, if it would."""
         if program.largest_product * max(chains, 1024) > 2**26:
             return "XLA is faster at large matrix products"
@@ -69,12 +69,12 @@ class Cuda:
             return "the chains' arrays are too large for the GPU's caches"
         return None
 
-    def prepare(self, program: Program, chains: int) -> str:
+    def prepare(self, program: Translation, chains: int) -> str:
         rows = [chains if x.per_chain else 1 for x in program.inputs]
         nvrtc.prepare(self.kernel(program, rows, chains).source, self.capability)
         return "one CUDA kernel for the whole chain"
 
-    def kernel(self, program: Program, rows: Sequence[int], chains: int) -> Kernel:
+    def kernel(self, program: Translation, rows: Sequence[int], chains: int) -> CudaKernel:
         lanes = self.lanes(program, chains)
         threads = max(lanes, WARP)
         together = threads // lanes
@@ -116,10 +116,10 @@ class Cuda:
             f'extern "C" __global__ void __launch_bounds__(BLOCK) run({", ".join(parameters)}) {{',
             *("PLACE;", *lines, program.body, "}"),
         )
-        return Kernel("\n".join(source), blocks, threads, scratch_bytes, together > 1)
+        return CudaKernel("\n".join(source), blocks, threads, scratch_bytes, together > 1)
 
     def launch(
-        self, program: Program, inputs: Sequence[jax.Array], chains: int
+        self, program: Translation, inputs: Sequence[jax.Array], chains: int
     ) -> Sequence[jax.Array]:
         kernel = self.kernel(program, [len(x) for x in inputs], chains)
         types = [
@@ -134,7 +134,10 @@ class Cuda:
         return [x.T if kernel.chain_minor else x for x in outputs[: len(types)]]
 
     def call(
-        self, kernel: Kernel, inputs: Sequence[jax.Array], outputs: Sequence[jax.ShapeDtypeStruct]
+        self,
+        kernel: CudaKernel,
+        inputs: Sequence[jax.Array],
+        outputs: Sequence[jax.ShapeDtypeStruct],
     ) -> Sequence[jax.Array]:
         """This target is internal to XLA. It passes the kernel the inputs, then the outputs."""
         ptx = nvrtc.ptx(kernel.source, self.capability)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jmcmc.engines.fused import runtime
-from jmcmc.engines.fused.program import Program
+from jmcmc.engines.fused.program import Translation
 from jmcmc.engines.fused.scalar import DTYPES
 
 
@@ -16,7 +16,7 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def source(program: Program) -> tuple[str, int]:
+def source(program: Translation) -> tuple[str, int]:
     """The kernel, and the bytes of scratch memory that it needs."""
     pack = program.pack
     lines = ['#include "host.h"', program.functions]
@@ -55,24 +55,24 @@ class Host:
     def __init__(self) -> None:
         runtime.begin()
 
-    def objection(self, program: Program, chains: int) -> str | None:
+    def objection(self, program: Translation, chains: int) -> str | None:
         """Why XLA would do better, if it would."""
         if program.largest_product * min(chains, 64) > 3_000_000:
             return "XLA is faster at large matrix products"
         return None
 
-    def prepare(self, program: Program, chains: int) -> str:
+    def prepare(self, program: Translation, chains: int) -> str:
         """Start the compiler. Returns how the chains will run."""
-        runtime.prepare(runtime.Source.of(source(program)[0]))
+        runtime.prepare(runtime.KernelSource.of(source(program)[0]))
         sharing = f", {program.pack.width} chains to a vector" if program.pack else ""
         return f"native code on all cores{sharing}"
 
     def launch(
-        self, program: Program, inputs: Sequence[jax.Array], chains: int
+        self, program: Translation, inputs: Sequence[jax.Array], chains: int
     ) -> Sequence[jax.Array]:
         """Run on `inputs` of shape (rows, size). Gives the outputs not empty, as (chains, size)."""
         text, scratch_bytes = source(program)
-        kernel = runtime.Source.of(text)
+        kernel = runtime.KernelSource.of(text)
         outputs = [
             jax.ShapeDtypeStruct((chains, x.size), DTYPES[x.dtype])
             for x in program.outputs

@@ -13,7 +13,7 @@ from jax.interpreters import batching, mlir
 from jmcmc.engines.fused.builds import Failure, as_failure, is_deferred
 from jmcmc.engines.fused.cuda import Cuda
 from jmcmc.engines.fused.host import Host
-from jmcmc.engines.fused.program import Program
+from jmcmc.engines.fused.program import Translation
 from jmcmc.engines.fused.read import PLAIN_PLATFORM
 from jmcmc.engines.fused.scalar import DTYPES, Unsupported
 
@@ -22,14 +22,14 @@ class Machine(Protocol):
     platform: ClassVar[str]  # XLA's
     on_host: ClassVar[bool]  # whether it takes code for the host, or for CUDA
 
-    def objection(self, program: Program, chains: int) -> str | None:
+    def objection(self, program: Translation, chains: int) -> str | None:
         """Why XLA would do better, if it would."""
 
-    def prepare(self, program: Program, chains: int) -> str:
+    def prepare(self, program: Translation, chains: int) -> str:
         """Start compiling in the background. Returns how the chains will run."""
 
     def launch(
-        self, program: Program, inputs: Sequence[jax.Array], chains: int
+        self, program: Translation, inputs: Sequence[jax.Array], chains: int
     ) -> Sequence[jax.Array]:
         """Run on `inputs` of shape (rows, size). Gives the outputs not empty, as (chains, size)."""
 
@@ -49,7 +49,9 @@ chains_p = Primitive("fused_chains")
 chains_p.multiple_results = True
 
 
-def _launch(*args: jax.Array, program: Program, machine: Machine, chains: int) -> list[jax.Array]:
+def _launch(
+    *args: jax.Array, program: Translation, machine: Machine, chains: int
+) -> list[jax.Array]:
     inputs = []
     for (_, dtype, size), number, order, _ in program.inputs:
         if number < len(args):
@@ -70,8 +72,8 @@ def _launch(*args: jax.Array, program: Program, machine: Machine, chains: int) -
 def _lower(
     context: Any,
     *args: Any,
-    program: Program,
-    build: Callable[[bool], Program],
+    program: Translation,
+    build: Callable[[bool], Translation],
     plain: Callable[..., list[jax.Array]],
     machine: Machine,
     chains: int,
@@ -94,7 +96,7 @@ def _lower(
     return mlir.lower_fun(plain)(context, *args, chains=chains)
 
 
-def _shapes(*args: Any, program: Program, chains: int, **_: Any) -> list[Any]:
+def _shapes(*args: Any, program: Translation, chains: int, **_: Any) -> list[Any]:
     return [args[0].update(shape=(chains, *shape), dtype=DTYPES[t]) for shape, t in program.results]
 
 

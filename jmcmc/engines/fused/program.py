@@ -38,7 +38,7 @@ class Input(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class Translation:
     functions: str
     body: str
     inputs: list[Input]
@@ -69,7 +69,7 @@ def build(
     capacity: int,
     chains: int,
     on_host: bool,
-) -> Program:
+) -> Translation:
     """Translate `step(*shared, *carry, index) -> [*carry, *record]`."""
     signature = Signature(_types(shared), _types(carry), _types(record), capacity)
     block = read(step, [*shared, *carry, jax.ShapeDtypeStruct((), np.int32)])
@@ -81,7 +81,7 @@ def build(
         packed = packs.attempt(roots, per_chain, chains, emitter) if on_host else None
     emitter, pack = packed or (emitter, None)
     results = [*signature.carry, *(((capacity, *shape), t) for shape, t in signature.record)]
-    return Program(
+    return Translation(
         functions="\n".join(
             f"template <class Word> SUBROUTINE void {name}{text}"
             for text, name in emitter.functions.items()

@@ -33,16 +33,16 @@ class Op(NamedTuple):
     shapes: list[tuple[int, ...]]
     dtypes: list[str]
     attrs: dict[str, Any]
-    regions: list["Block"]
+    regions: list["Region"]
 
 
-class Block(NamedTuple):
+class Region(NamedTuple):
     params: list[int]
     ops: list[Op]
     returns: list[int]
 
 
-def read(function: Callable[..., Any], args: Sequence[jax.ShapeDtypeStruct]) -> Block:
+def read(function: Callable[..., Any], args: Sequence[jax.ShapeDtypeStruct]) -> Region:
     """The program of a function from arrays to a list of arrays."""
     traced = jax.jit(function, keep_unused=True).trace(*args)
     if traced.jaxpr.effects:
@@ -86,11 +86,11 @@ class _Reader:
     def number(self, values: Any) -> list[int]:
         return [self.numbers.setdefault(value, len(self.numbers)) for value in values]
 
-    def block(self, region: ir.Region) -> Block:
+    def block(self, region: ir.Region) -> Region:
         block = region.blocks[0]
         params = self.number(block.arguments)
         *ops, last = (self.op(view.operation) for view in block.operations)
-        return Block(params, ops, last.operands)
+        return Region(params, ops, last.operands)
 
     def op(self, op: ir.Operation) -> Op:
         name = op.name.partition(".")[2]

@@ -19,14 +19,14 @@ _STOPPING_SECONDS = 0.05  # long enough for a loop of launches to reach its next
 _loaded: list[ctypes.CDLL] = []  # the runtime, once XLA has it
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
     """A kernel's source. XLA's program holds it, so it outlives the kernel's library."""
 
     number: int
     packed: str
 
     @classmethod
-    def of(cls, text: str) -> "Source":
+    def of(cls, text: str) -> "KernelSource":
         number = int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1
         return cls(number, base64.b64encode(zlib.compress(text.encode(), 1)).decode())
 
@@ -58,7 +58,7 @@ _build_runtime = functools.partial(toolchain.compile_library, '#include "runtime
 def _wait_for(number: int, packed: int, length: int, message: int, capacity: int) -> int | None:
     """Called by a kernel's first launch, so that its compiler runs beside JAX's."""
     try:
-        source = Source(number, ctypes.string_at(packed, length).decode())
+        source = KernelSource(number, ctypes.string_at(packed, length).decode())
         return ctypes.cast(kernels.result(number, source.build).chain, ctypes.c_void_p).value
     except BaseException as error:  # Nothing can be raised through C, not even Ctrl-C.
         text = (str(error) or repr(error)).encode()
@@ -66,7 +66,7 @@ def _wait_for(number: int, packed: int, length: int, message: int, capacity: int
         return None
 
 
-def prepare(source: Source) -> None:
+def prepare(source: KernelSource) -> None:
     """Have XLA ready to launch `source`."""
     if not _loaded:
         library = _runtimes.result(TARGET, _build_runtime)

@@ -17,7 +17,7 @@ from jmcmc.engines.fused import (
     patterns,
     scalar,
 )
-from jmcmc.engines.fused.read import Block, Op
+from jmcmc.engines.fused.read import Op, Region
 from jmcmc.engines.fused.scalar import Index, Node, Unsupported, apply, const, make
 from jmcmc.engines.fused.tensor import (
     SMALL,
@@ -87,7 +87,7 @@ class Translator:
         self.depth = 1
         self.branch: list[Node] = []
 
-    def kernel(self, step: Block) -> list[Node]:
+    def kernel(self, step: Region) -> list[Node]:
         """The nodes to compute: a loop that writes the records, and stores of the last carry."""
         shared, carry, record, capacity = self.signature
         count, *arguments = (
@@ -124,7 +124,7 @@ class Translator:
         return params
 
     def run(
-        self, block: Block, args: Sequence[Tensor], outer: dict[int, Tensor] | None = None
+        self, block: Region, args: Sequence[Tensor], outer: dict[int, Tensor] | None = None
     ) -> list[Tensor]:
         values = {} if outer is None else outer
         values.update(zip(block.params, args, strict=True))
@@ -246,7 +246,7 @@ class Translator:
         )
         return complete(last)
 
-    def in_branch(self, block: Block, values: dict[int, Tensor], region: Node) -> list[Tensor]:
+    def in_branch(self, block: Region, values: dict[int, Tensor], region: Node) -> list[Tensor]:
         self.branch.append(region)
         results = self.run(block, [], values)
         self.branch.pop()
@@ -295,7 +295,7 @@ def _elementwise_operands(op: Op, args: Sequence[Tensor]) -> Sequence[Tensor]:
 def _single_operation(op: Op) -> str | None:
     """The associative operation that the region of `op` applies to its two parameters, if any."""
     match op.regions[0]:
-        case Block(params, [only], returns) if only.name in _ASSOCIATIVE:
+        case Region(params, [only], returns) if only.name in _ASSOCIATIVE:
             if sorted(only.operands) == sorted(params) and returns == only.results:
                 return arithmetic.operation(only.name, only.dtypes[0])
     return None

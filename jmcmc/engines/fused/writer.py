@@ -51,7 +51,7 @@ class Writer:
         self.relaxed: Set[Node] = frozenset()  # see rounding.py
         self.innermost: Node | None = None  # the index of the loop that those nodes are in
         self.parallel: Node | None = None  # the index of the parallel loop that is open
-        self.work: dict[int, float] = defaultdict(float)  # see `Program`
+        self.work: dict[int, float] = defaultdict(float)  # see `Translation`
         self.extent, self.weight = 1, 1 / USUAL_TRIPS
 
     def line(self, text: str) -> None:

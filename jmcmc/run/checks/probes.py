@@ -25,7 +25,9 @@ def follow_up(result: Result, start: Start, first: PyTree) -> Result:
     checks = []
     for check in result.checks:
         if check.topic == "NAN_PROPOSAL" and check.failed and result.sampler_statistics.before_nan:
-            result, located = _locate_nan(result, start.key, int(check.details["chain"]))
+            result, located = _locate_nan(
+                result, start.key, np.asarray(check.details["chain"]).item()
+            )
             check = check.replace(details={**check.details, "located": np.bool_(located)})
         if check.topic == "improper" and not result.ok and result.state.logdensity is not None:
             check = _find_flat(result, start, check, first)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.colouring import colour
-from jmcmc.samplers.locality.reach import Entangled, Reach
+from jmcmc.samplers.locality.reach import Dependencies, Entangled
 from jmcmc.samplers.locality.terms import Sum
 from jmcmc.samplers.locality.trace import Trace
 from jmcmc.tracing.staging import Program, stage
@@ -29,7 +29,7 @@ Shares = Callable[[jax.Array], jax.Array]
 Update = Callable[[jax.Array, Shares, Any], Any]
 
 
-class Structure(NamedTuple):
+class Factorisation(NamedTuple):
     """What the program alone shows.
 
     Attributes:
@@ -38,7 +38,7 @@ class Structure(NamedTuple):
     """
 
     total: Sum
-    reach: Reach
+    reach: Dependencies
     rounds: int
     colours: np.ndarray | None
 
@@ -46,7 +46,7 @@ class Structure(NamedTuple):
 class Locality(NamedTuple):
     """A log-density over one leaf, as terms that each read a few of its entries."""
 
-    structure: Structure
+    structure: Factorisation
     data: tuple[Any, ...]
 
     @classmethod
@@ -103,12 +103,12 @@ def rounds(logdensity: Density, leaf: Any) -> int:
 
 
 @functools.lru_cache(maxsize=16)
-def _structure(program: Program) -> Structure | None:
+def _structure(program: Program) -> Factorisation | None:
     if program.closed.effects:
         return None
     total = Sum.of(Trace(program.closed))
     try:
-        reach = Reach(total.trace, total.terms)
+        reach = Dependencies(total.trace, total.terms)
     except Entangled:
         return None
     size = total.trace.leaf.aval.size
@@ -116,10 +116,10 @@ def _structure(program: Program) -> Structure | None:
     if shared and reach.lookups:
         # At most this many on average. Two lookups may well turn out to find the same entry.
         neighbours = sum(rows.size * (rows.shape[1] - 1) for rows in shared) // size
-        return Structure(total, reach, neighbours + 1, None) if 2 * neighbours < size else None
+        return Factorisation(total, reach, neighbours + 1, None) if 2 * neighbours < size else None
     colours = _colours(shared, size) if shared else np.zeros(size, np.int32)
     count = int(colours.max()) + 1
-    return Structure(total, reach, count, colours) if _FEWEST_A_ROUND * count <= size else None
+    return Factorisation(total, reach, count, colours) if _FEWEST_A_ROUND * count <= size else None
 
 
 def _colours(shared: list[np.ndarray], size: int) -> np.ndarray:

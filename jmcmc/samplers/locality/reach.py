@@ -33,7 +33,7 @@ class Lookup(NamedTuple):
     rows: np.ndarray
 
 
-class Reach:
+class Dependencies:
     """Finds `sources`: those of each of the `wanted` values, with a row for each element."""
 
     def __init__(self, trace: Trace, wanted: Sequence[Value]) -> None:

@@ -114,7 +114,7 @@ class Ladder(Memory):
 class Rung(Frozen):
     """A rung's log-density, in parts that a sampler which knows the `cold` one can read."""
 
-    cold: Callable[[PyTree], jax.Array]
+    cold: PyTree
     beta: jax.Array
     base: Callable[[PyTree], jax.Array] = static()
     has_reference: bool = static()

@@ -7,7 +7,6 @@ from typing import ClassVar, NamedTuple, Self, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from jmcmc.adaptation import ladder as ladders
 from jmcmc.adaptation import schedule
@@ -18,7 +17,7 @@ from jmcmc.core.state import State
 from jmcmc.core.support import Permutation
 from jmcmc.core.target import Target, float_dtype
 from jmcmc.core.wrapper import WrapperAdapter, unconstrained_leaves
-from jmcmc.pytree import PyTree, static
+from jmcmc.pytree import Array, PyTree, static
 from jmcmc.samplers.mixture_proposal import MixtureFit, ViewedDraw
 from jmcmc.samplers.tempering.exchange import ReplicaExchange
 from jmcmc.samplers.tempering.reference import Reference
@@ -59,7 +58,7 @@ class Tempered(ReplicaExchange):
     def __init__(
         self,
         sampler: Sampler,
-        rungs: ArrayLike | Sequence[float] | None = None,
+        rungs: int | Array | Sequence[float] | None = None,
         reference: tuple[Callable[..., PyTree], Callable[..., jax.Array]] | None = None,
         *,
         scans: int | None = None,
@@ -68,7 +67,7 @@ class Tempered(ReplicaExchange):
         check_sampler(sampler)
         _require_target_readers(sampler)
         betas = None
-        if np.ndim(rungs):
+        if rungs is not None and np.ndim(rungs):
             betas = ladders.checked(rungs, reference is not None)
             rungs = len(betas)
         vars(self).update(

@@ -42,7 +42,7 @@ def _function(closed: Any, limit: int) -> Callable[..., list[Any]] | None:
     return lambda *arguments: jaxprs.interpret(
         jaxpr,
         [*constants, *arguments],
-        lambda literal: np.asarray(literal.val, literal.aval.dtype),
+        jaxprs.as_numpy,
         lambda number, _, operands: steps[number](*operands),
     )
 

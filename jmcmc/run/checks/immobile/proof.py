@@ -14,7 +14,7 @@ from jmcmc.core import random
 from jmcmc.core.target import Target
 from jmcmc.pytree import PyTree, take
 from jmcmc.run.checks.immobile import joint, neighbours
-from jmcmc.samplers.locality.reach import Entangled, Reach
+from jmcmc.samplers.locality.reach import Dependencies, Entangled
 from jmcmc.samplers.locality.terms import Sum
 from jmcmc.samplers.locality.trace import Trace
 from jmcmc.tracing.staging import Program, stage
@@ -71,9 +71,9 @@ def _propagate(target: Target, position: PyTree) -> jax.Array:
 
 
 @functools.lru_cache(maxsize=16)
-def _structure(program: Program) -> tuple[Sum, Reach] | None:
+def _structure(program: Program) -> tuple[Sum, Dependencies] | None:
     total = Sum.of(Trace(program.closed))
     try:
-        return total, Reach(total.trace, total.terms)
+        return total, Dependencies(total.trace, total.terms)
     except Entangled:
         return None
