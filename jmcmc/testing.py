@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jmcmc.core import random, settings
 from jmcmc.core.check import DOUBTFUL
@@ -24,7 +25,7 @@ _MOST_PAIRED = 12
 
 @stable_scan()
 def check_invariance(
-    key: Any,
+    key: ArrayLike,
     kernel: Kernel,
     exact: Callable[[jax.Array], PyTree],
     *,
@@ -102,9 +103,9 @@ def check_invariance(
 
 @stable_scan()
 def check_conditionals(
-    key: Any,
-    logdensity: Any,
-    init: Any,
+    key: ArrayLike,
+    logdensity: Callable[[PyTree], ArrayLike] | None,
+    init: PyTree,
     sampler: Sampler,
     *,
     support: PyTree = None,

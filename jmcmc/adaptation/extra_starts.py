@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jmcmc.pytree import PyTree, is_float, namespace
+from jmcmc.pytree import Array, PyTree, is_float, namespace
 
 # So many all fall on one side in one run of 30,000.
 STARTS = 16
@@ -25,7 +25,7 @@ class Arrivals(NamedTuple):
 
     position: PyTree
     pushed: PyTree
-    logdensity: Any
+    logdensity: Array
 
 
 def batches(chains: int) -> int:
@@ -38,7 +38,7 @@ def relocated(own: Arrivals, extra: Arrivals) -> tuple[PyTree, Any]:
     xp, chains = namespace((own, extra)), len(own.logdensity)
     every = jax.tree.map(lambda *parts: xp.concatenate(parts), own, extra)
 
-    def rows(tree: PyTree) -> Any:
+    def rows(tree: PyTree) -> Array:
         leaves = [x.reshape(len(x), -1) for x in jax.tree.leaves(tree) if is_float(x) and x.size]
         return xp.concatenate(leaves, 1)
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.pytree import as_array, is_traced
+from jmcmc.pytree import Array, as_array, is_traced
 
 # With no reference. A Gaussian mode is then 100 times as wide.
 HOTTEST = 1e-4
@@ -48,7 +48,7 @@ def equalise(betas: jax.Array, rejection: jax.Array) -> jax.Array:
     return betas.at[1:-1].set(jnp.maximum(inner, 1e-30))
 
 
-def checked(rungs: Any, has_reference: bool) -> Any:
+def checked(rungs: Any, has_reference: bool) -> Array:
     """The user's own inverse temperatures, as an array."""
     betas = as_array(rungs, "rungs")
     if betas.ndim != 1 or len(betas) < 2:

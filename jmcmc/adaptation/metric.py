@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jmcmc.core.target import Target, float_dtype
 from jmcmc.pytree import Array, Frozen, PyTree, as_array, namespace
@@ -163,7 +163,7 @@ def from_covariance(covariance: Any, what: str) -> Metric:
         raise ValueError(f"{what} must be positive definite. Add to its diagonal.") from None
 
 
-def fit(metric: Metric, dimension: int, dtype: Any, what: str) -> Metric:
+def fit(metric: Metric, dimension: int, dtype: DTypeLike, what: str) -> Metric:
     """`metric` for coordinates of this number and dtype, or an error if it is for others."""
     first = jax.tree.leaves(metric)[0]
     if first.ndim and len(first) != dimension:

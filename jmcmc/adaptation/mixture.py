@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jmcmc.adaptation.metric import matmul
 from jmcmc.core import random
@@ -34,7 +35,7 @@ class StudentMixture(Frozen):
     log_volumes: Any
 
     @classmethod
-    def standard(cls, dimension: int, dtype: Any) -> Self:
+    def standard(cls, dimension: int, dtype: DTypeLike) -> Self:
         zeros = np.zeros(_COMPONENTS, dtype)
         identities = np.tile(np.eye(dimension, dtype=dtype), (_COMPONENTS, 1, 1))
         log_weights = np.where(np.arange(_COMPONENTS) == 0, zeros, -np.inf)
@@ -101,7 +102,9 @@ def _grow(points: jax.Array, logdensities: jax.Array, weights: jax.Array) -> Stu
         white = matmul(points - mixture.means[:, None], mixture.inverses.mT)
         return (mixture.log_weights - mixture.log_volumes)[:, None] - (white**2).sum(-1) / 2
 
-    def improve(_: Any, loop: tuple[StudentMixture, jax.Array]) -> tuple[StudentMixture, jax.Array]:
+    def improve(
+        _: object, loop: tuple[StudentMixture, jax.Array]
+    ) -> tuple[StudentMixture, jax.Array]:
         responsibilities = loop[1] * weights
         sizes = responsibilities.sum(1)
         responsibilities /= jnp.maximum(sizes, 1e-20)[:, None]

@@ -11,8 +11,9 @@ from jmcmc.adaptation.metric import root_mean_square
 from jmcmc.adaptation.schedule import deviations
 from jmcmc.core.adapter import Window
 from jmcmc.core.state import State
+from jmcmc.core.support import Support
 from jmcmc.core.target import Target
-from jmcmc.pytree import PyTree
+from jmcmc.pytree import Array, PyTree
 
 # A mode with under 1e-5 of the mass would not be seen in a run of exact draws either.
 _NEGLIGIBLE_LOG_MASS = 12.0
@@ -90,7 +91,7 @@ def overdispersed(
     further = now + (_OVERDISPERSION - 1) * offset / window.filled.sum()
     pushed = iter(continuous.constrain(further, leaves)[0])
 
-    def choose(leaf: Any, support: Any, free: bool) -> Any:
+    def choose(leaf: Any, support: Support, free: bool) -> Array:
         new = leaf if support.is_discrete else next(pushed)
         return new if free else leaf
 

@@ -13,7 +13,7 @@ from jmcmc.bridges.starts import random_start
 from jmcmc.core.extras import require
 from jmcmc.core.support import Support
 from jmcmc.core.target import Target
-from jmcmc.pytree import as_arrays
+from jmcmc.pytree import PyTree, as_arrays
 from jmcmc.tracing.scans import stable_scan
 from jmcmc.tracing.staging import Staged, stage
 
@@ -21,7 +21,7 @@ from jmcmc.tracing.staging import Staged, stage
 class OfSites(Staged):
     """A function of a dict of a model's latent sites, which takes lists and numbers too."""
 
-    def __call__(self, position: Any) -> Any:  # type: ignore[override]
+    def __call__(self, position: PyTree) -> Any:  # type: ignore[override]
         position = as_arrays(position, "The position")
         (like,) = self.program.inputs.unflatten(self.program.closed.in_avals[len(self.data) :])
         expected, given = jax.tree.map(lambda x: x.shape, (like, position))

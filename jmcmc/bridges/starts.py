@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jmcmc.bridges.circle import Circle
 from jmcmc.core import random
@@ -28,7 +29,7 @@ _ATTEMPTS_PER_PROBE = 11
 class RandomStart(Staged):
     """key -> position, for any kind of key."""
 
-    def __call__(self, key: Any) -> PyTree:  # type: ignore[override]
+    def __call__(self, key: ArrayLike) -> PyTree:  # type: ignore[override]
         return super().__call__(random.fold(random.as_key(key), 0))
 
 

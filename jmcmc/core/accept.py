@@ -1,17 +1,18 @@
 """The Metropolis-Hastings rule (Hastings 1970). Every sampler that rejects, rejects here."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jmcmc.core import random
 from jmcmc.core.state import Fault, Info, State
 from jmcmc.pytree import select
 
 
-def accept(key: jax.Array, current: State, proposal: State, log_correction: Any = 0.0) -> State:
+def accept(
+    key: jax.Array, current: State, proposal: State, log_correction: ArrayLike = 0.0
+) -> State:
     """`proposal` or `current`, so that the target is left invariant.
 
     Args:

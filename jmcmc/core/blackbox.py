@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
+from jax.typing import DTypeLike
 
 from jmcmc.core import workers as pools
 from jmcmc.core.errors import SamplingError
@@ -224,7 +225,7 @@ def _call_back(*leaves: Any, box: BlackBox, layout: _Layout, dtype: Any, cost: i
     return jax.pure_callback(answer, answers, layout.pack(leaves))
 
 
-def _abstract(*leaves: Any, box: BlackBox, layout: _Layout, dtype: Any, cost: int) -> Any:
+def _abstract(*leaves: Any, box: BlackBox, layout: _Layout, dtype: DTypeLike, cost: int) -> Any:
     return leaves[0].update(shape=layout.batch_shape(leaves), dtype=dtype, weak_type=False)
 
 

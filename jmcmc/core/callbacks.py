@@ -13,7 +13,7 @@ from jmcmc.pytree import PyTree, as_arrays, is_float, leaf_names
 from jmcmc.tracing.staging import Staged, stage
 
 
-def require_callable(function: Any, what: str) -> None:
+def require_callable(function: Callable[..., PyTree], what: str) -> None:
     if not callable(function):
         raise TypeError(f"{what} must be a function, but got {function!r}.")
 
@@ -42,7 +42,9 @@ def with_position(function: Callable[..., Any], arity: int) -> Callable[..., Any
     return call
 
 
-def stage_once(function: Any, adapt: Callable[[Any], Any], *examples: PyTree) -> Staged:
+def stage_once(
+    function: Callable[..., PyTree], adapt: Callable[[Any], Any], *examples: PyTree
+) -> Staged:
     """Stage `adapt(function)`, unless `function` is a tuned sampler's and is staged already."""
     return function if isinstance(function, Staged) else stage(adapt(function), *examples)
 

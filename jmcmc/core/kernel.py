@@ -1,12 +1,13 @@
 """A sampler bound to a target: the pure function `(key, state) -> state`."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jmcmc.core import random
 from jmcmc.core.adapter import Adapter, adapter_for, missing, with_settings
@@ -59,7 +60,7 @@ class Kernel(Frozen):
         fresh = self.bind(state.position)[0]._run(_start, state.position, state.memory)
         return fresh.replace(count=state.count, info=state.info)
 
-    def _run(self, function: Any, *arguments: Any) -> State:
+    def _run(self, function: Callable[..., PyTree], *arguments: Any) -> State:
         if self.pathwise:
             return function(self, *arguments)
         return without_gradients(functools.partial(within_shard, function), self, *arguments)
@@ -137,7 +138,12 @@ _start = jax.jit(Kernel.start, inline=True)
 _advance = jax.jit(Kernel.advance, inline=True)
 
 
-def unbound(logdensity: Any, sampler: Sampler, support: PyTree, pathwise: bool = False) -> Kernel:
+def unbound(
+    logdensity: Callable[[PyTree], ArrayLike] | None,
+    sampler: Sampler,
+    support: PyTree,
+    pathwise: bool = False,
+) -> Kernel:
     """A kernel that has not met a position. Plain functions are wrapped to make it a pytree."""
     check_sampler(sampler)
     support = declared_support(logdensity, support)
@@ -153,7 +159,11 @@ def unbound(logdensity: Any, sampler: Sampler, support: PyTree, pathwise: bool =
 
 
 def kernel(
-    logdensity: Any, sampler: Sampler, support: PyTree = None, *, pathwise: bool = False
+    logdensity: Callable[[PyTree], ArrayLike] | None,
+    sampler: Sampler,
+    support: PyTree = None,
+    *,
+    pathwise: bool = False,
 ) -> Kernel:
     """Bind `sampler` to a target, for use in your own `scan` and `vmap`.
 

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 _ROUNDS = 13
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -60,13 +61,15 @@ def threefry(
 
 
 @jax.jit
-def _hash(key: jax.Array, first: Any, second: Any) -> tuple[jax.Array, jax.Array]:
+def _hash(key: jax.Array, first: ArrayLike, second: ArrayLike) -> tuple[jax.Array, jax.Array]:
     data = jax.random.key_data(key)
     words = (data[0], data[-1]) if len(data) <= 2 else (data[0] + data[2], data[1] + data[3])
     return threefry(words, (first, second))
 
 
-def _words(key: jax.Array, shape: Shape, use: int, stream: Any) -> tuple[jax.Array, jax.Array]:
+def _words(
+    key: jax.Array, shape: Shape, use: int, stream: ArrayLike
+) -> tuple[jax.Array, jax.Array]:
     counters = jax.lax.iota(np.uint32, math.prod(shape)).reshape(shape)
     return _hash(key, counters, jnp.asarray(stream, np.uint32) + np.uint32(use))
 
@@ -77,7 +80,7 @@ def fold(key: jax.Array, index: Any, chain: Any = 0) -> jax.Array:
     return jax.random.wrap_key_data(jnp.stack(words, axis=-1), impl="threefry2x32")
 
 
-def bits(key: jax.Array, shape: Shape = (), stream: Any = 0) -> jax.Array:
+def bits(key: jax.Array, shape: Shape = (), stream: ArrayLike = 0) -> jax.Array:
     """Uniform 32-bit words."""
     return _words(key, shape, _BITS, stream)[0]
 
@@ -89,7 +92,7 @@ def high_word(a: Any, b: Any) -> jax.Array:
     return a_high * b_high + (middle >> 16) + (a_low * b_high + (middle & 0xFFFF) >> 16)
 
 
-def below(key: jax.Array, limit: Any, shape: Shape = (), stream: Any = 0) -> jax.Array:
+def below(key: jax.Array, limit: Any, shape: Shape = (), stream: ArrayLike = 0) -> jax.Array:
     """Integers from 0 to `limit - 1`, uniform to within `limit / 2**64`. Shares `bits`' stream."""
     high, low = _words(key, shape, _BITS, stream)
     limit = jnp.asarray(limit, np.uint32)
@@ -98,13 +101,13 @@ def below(key: jax.Array, limit: Any, shape: Shape = (), stream: Any = 0) -> jax
     return (high_word(high, limit) + carry).astype(np.int32)
 
 
-def _fraction(word: jax.Array, dtype: Any) -> jax.Array:
+def _fraction(word: jax.Array, dtype: DTypeLike) -> jax.Array:
     """A word as a number in (0, 1]. Signed conversion is the one that every CPU vectorises."""
     return ((word >> 1).astype(np.int32).astype(dtype) + 0.5) * 2.0**-31
 
 
 def uniform(
-    key: jax.Array, shape: Shape = (), dtype: Any = np.float32, stream: Any = 0
+    key: jax.Array, shape: Shape = (), dtype: DTypeLike = np.float32, stream: ArrayLike = 0
 ) -> jax.Array:
     """Uniform on the open interval (0, 1)."""
     digits = min(jnp.finfo(dtype).nmant, 31)
@@ -113,7 +116,7 @@ def uniform(
 
 
 def exponential(
-    key: jax.Array, shape: Shape = (), dtype: Any = np.float32, stream: Any = 0
+    key: jax.Array, shape: Shape = (), dtype: DTypeLike = np.float32, stream: ArrayLike = 0
 ) -> jax.Array:
     """Standard exponential, with a tail that is right down to probabilities of 2**-62."""
     high, low = _words(key, shape, _EXPONENTIAL, stream)
@@ -122,7 +125,7 @@ def exponential(
 
 
 def normal(
-    key: jax.Array, shape: Shape = (), dtype: Any = np.float32, stream: Any = 0
+    key: jax.Array, shape: Shape = (), dtype: DTypeLike = np.float32, stream: ArrayLike = 0
 ) -> jax.Array:
     """Standard normal, by Box and Muller's transform."""
     first, second = _words(key, shape, _NORMAL, stream)

@@ -10,7 +10,7 @@ from jmcmc.core.blackbox import boxes_in
 from jmcmc.core.errors import StartError
 from jmcmc.core.state import Fault, State
 from jmcmc.core.target import Target
-from jmcmc.pytree import PyTree, describe, is_float, is_traced, leaf_names, take
+from jmcmc.pytree import Array, PyTree, describe, is_float, is_traced, leaf_names, take
 
 _MOST_LEAVES_TRIED = 16
 _NAN_BRANCH = (
@@ -116,7 +116,7 @@ def _bad_data(target: Target, is_mended: Callable[[Target], bool]) -> str | None
     )
 
 
-def _filled(array: Any) -> np.ndarray:
+def _filled(array: Array) -> np.ndarray:
     """With one of its finite values in place of the others, since that is likely to be valid."""
     array = np.asarray(array)
     finite = np.isfinite(array)

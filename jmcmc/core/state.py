@@ -25,7 +25,7 @@ class Fault(enum.IntFlag):
     IMPOSSIBLE = enum.auto()
     BAD_REFERENCE = 2048  # Checkpoints store these bits, so 1024 stays unused.
 
-    def when(self, condition: Any) -> jax.Array:
+    def when(self, condition: jax.Array) -> jax.Array:
         """This bit where `condition` holds, and zero elsewhere."""
         return jnp.where(condition, np.uint16(self), np.uint16(0))
 
@@ -98,12 +98,12 @@ class Info(Frozen):
         )
 
     @property
-    def divergent(self) -> Any:
+    def divergent(self) -> jax.Array:
         """Whether a Hamiltonian trajectory blew up."""
         return Fault.DIVERGENT.among(self.faults)
 
     @property
-    def hit_max_depth(self) -> Any:
+    def hit_max_depth(self) -> jax.Array:
         """Whether NUTS stopped at its depth limit before it turned."""
         return Fault.TREE_DEPTH.among(self.faults)
 

@@ -12,7 +12,7 @@ from jmcmc.core import dependent
 from jmcmc.core import support as supports
 from jmcmc.core.model import Model
 from jmcmc.core.support import Support
-from jmcmc.pytree import Frozen, PyTree, computed_once, is_float, leaf_names, select, static
+from jmcmc.pytree import Array, Frozen, PyTree, computed_once, is_float, leaf_names, select, static
 from jmcmc.tracing.staging import Staged, stage_logdensity
 
 
@@ -203,14 +203,14 @@ def resolve_support(declared: PyTree, position: PyTree, where: str = "the positi
 def fit_dtypes(support: PyTree, position: PyTree) -> PyTree:
     """The position, with integer leaves made floats wherever their support holds fractions."""
 
-    def fit(leaf: Any, support: Support) -> Any:
+    def fit(leaf: Array, support: Support) -> Any:
         fractional = isinstance(support, supports.Discrete) and is_float(support.values)
         return as_float(leaf) if fractional or not support.is_discrete else support.widened(leaf)
 
     return jax.tree.map(fit, position, support)
 
 
-def as_float(leaf: Any) -> Any:
+def as_float(leaf: Array) -> Any:
     return leaf if is_float(leaf) else leaf.astype(jnp.result_type(float))
 
 
@@ -250,7 +250,7 @@ def scalar(value: Any, what: str, position: PyTree) -> jax.Array:
     return value.astype(jnp.promote_types(own, float_dtype(position)))
 
 
-def _default_support(leaf: Any) -> Support:
+def _default_support(leaf: Array) -> Support:
     if leaf.dtype == bool:
         return supports.Discrete(np.array([False, True]))
     return supports.real if is_float(leaf) else Undeclared(None, None)

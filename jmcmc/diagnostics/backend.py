@@ -9,11 +9,13 @@ import functools
 import os
 from collections.abc import Callable
 from statistics import NormalDist
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jmcmc.core import background
 from jmcmc.pytree import on_host
@@ -27,7 +29,7 @@ _BLOCKS_WORTH_THREADS = 6
 class NumpyBackend:
     """NumPy, on blocks that stay in the processor's cache."""
 
-    xp: Any = np
+    xp: ModuleType = np
     block_values = 2**16
 
     def sort(self, rows: Array) -> tuple[Array, Array]:
@@ -124,7 +126,7 @@ class NumpyBackend:
 class Traced:
     """JAX, with the same methods as `NumpyBackend`."""
 
-    xp: Any = jnp
+    xp: ModuleType = jnp
     block_values = 2**25
 
     def sort(self, rows: Array) -> tuple[Array, Array]:
@@ -135,7 +137,7 @@ class Traced:
         row = jnp.arange(len(order))[:, None]
         return jnp.empty_like(ordered).at[row, order].set(ordered, unique_indices=True)
 
-    def normal_scores(self, starts: Array, dtype: Any) -> Array:
+    def normal_scores(self, starts: Array, dtype: DTypeLike) -> Array:
         size = starts.shape[-1]
         index = jnp.arange(size)
         edges = jnp.stack([starts, jnp.roll(starts, -1, axis=-1)[:, ::-1]])
@@ -222,7 +224,7 @@ def is_wide_integer(array: Array) -> bool:
     return array.dtype.kind in "iu" and array.dtype.itemsize >= 4
 
 
-def difference(xp: Any, integers: Array, origin: Array, dtype: Any) -> Array:
+def difference(xp: ModuleType, integers: Array, origin: Array, dtype: DTypeLike) -> Array:
     """`integers - origin` as floats, subtracted before any rounding and with no overflow."""
     gap = xp.maximum(integers, origin) - xp.minimum(integers, origin)
     size = gap.view(f"uint{8 * gap.dtype.itemsize}").astype(dtype)
@@ -267,7 +269,7 @@ def _blom(rank: Array, size: int) -> Array:
 
 
 @functools.lru_cache(maxsize=2)
-def _score_table(size: int, dtype: Any) -> Array:
+def _score_table(size: int, dtype: DTypeLike) -> Array:
     """The normal scores of ranks 0, 1/2, 1 .. size - 1. Importing SciPy would take longer."""
     lower = np.fromiter(map(NormalDist().inv_cdf, _blom(np.arange(size) / 2, size)), dtype, size)
     return np.concatenate([lower, -lower[-2::-1]])

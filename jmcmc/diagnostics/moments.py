@@ -1,5 +1,6 @@
 """Means and standard deviations of chains, and the diagnostics that need nothing more."""
 
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from jmcmc.diagnostics.backend import Array, Backend
@@ -26,7 +27,7 @@ class Pooled(NamedTuple):
     variances: Array
 
 
-def standardize(xp: Any, rows: Array) -> tuple[Array, Array]:
+def standardize(xp: ModuleType, rows: Array) -> tuple[Array, Array]:
     """Each row less its first value and scaled into [-1, 1], safe to square; and the scale."""
     shifted = rows - rows[..., :1]
     unit = xp.maximum(shifted.max(-1), -shifted.min(-1))
@@ -61,7 +62,7 @@ def chain_moments(backend: Backend, draws: Array) -> Moments:
     return backend.in_blocks(of_chains, draws, axis=0)
 
 
-def pool(xp: Any, moments: Moments, weights: Array | float = 1.0) -> Pooled:
+def pool(xp: ModuleType, moments: Moments, weights: Array | float = 1.0) -> Pooled:
     """Pool moments over their first axis, which goes last. `weights` average 1 along it."""
     # Reductions along the last axis of a copy are pairwise in NumPy, and so stay accurate.
     origins, offsets, spreads = (xp.moveaxis(part, 0, -1).copy() for part in moments)
@@ -81,13 +82,13 @@ def bessel(count: Any) -> Any:
     return count / (count - 1 + (count == 1))
 
 
-def scale_reduction(xp: Any, means: Array, variances: Array, draws: Any) -> Array:
+def scale_reduction(xp: ModuleType, means: Array, variances: Array, draws: Any) -> Array:
     """Gelman and Rubin's (1992) R-hat, from the moments of chains along the last axis."""
     between = means.var(-1) * bessel(means.shape[-1])
     return xp.sqrt((1 + between / variances.mean(-1)) / bessel(draws))
 
 
-def nested_scale_reduction(xp: Any, pooled: Pooled, groups: Array, draws: Any) -> Array:
+def nested_scale_reduction(xp: ModuleType, pooled: Pooled, groups: Array, draws: Any) -> Array:
     """Nested R-hat (Margossian et al. 2024). `groups` is (quantity or 1, superchain, chain)."""
     means, variances = (
         xp.take_along_axis(part[:, None], groups, axis=-1)
@@ -99,7 +100,7 @@ def nested_scale_reduction(xp: Any, pooled: Pooled, groups: Array, draws: Any) -
     return xp.sqrt(1 + between / within.mean(-1))
 
 
-def size_from_chain_means(xp: Any, means: Array, variances: Array, draws: Any) -> Array:
+def size_from_chain_means(xp: ModuleType, means: Array, variances: Array, draws: Any) -> Array:
     """The effective sample size that the scatter of independent chains' means implies."""
     chains = means.shape[-1]
     size = (chains - 1) * (1 + variances.mean(-1) / means.var(-1))

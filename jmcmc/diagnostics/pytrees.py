@@ -3,11 +3,13 @@
 import functools
 import math
 from concurrent.futures import Future
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jmcmc.core import background
 from jmcmc.core.target import float_dtype
@@ -62,7 +64,7 @@ def statistics(
     return found._replace(**{name: getattr(found, name) + origin for name in located})
 
 
-def _centred(xp: Any, leaves: list[Any]) -> tuple[Any, list[Any]]:
+def _centred(xp: ModuleType, leaves: list[Any]) -> tuple[Any, list[Any]]:
     """Each quantity's origin, and the leaves less theirs: for wide integers, their first draw."""
     dtype = float_dtype(leaves)
     origins = [
@@ -137,13 +139,13 @@ def side_by_side(tree: PyTree, leading: int) -> Any:
 
 
 @functools.partial(jax.jit, static_argnames=("leading", "dtype"))
-def _joined(leaves: list[jax.Array], leading: int, dtype: Any) -> jax.Array:
+def _joined(leaves: list[jax.Array], leading: int, dtype: DTypeLike) -> jax.Array:
     flat = [x.astype(dtype).reshape(*x.shape[:leading], -1) for x in leaves if x.size]
     return jnp.concatenate(flat, -1)
 
 
 @functools.lru_cache(maxsize=64)
-def compile_ahead(shape: tuple[int, int, int], dtype: Any, x64: bool, ranked: bool) -> Future:
+def compile_ahead(shape: tuple[int, int, int], dtype: DTypeLike, x64: bool, ranked: bool) -> Future:
     """Compile the statistics of (chain, draw, quantity) while other programs compile.
 
     On an accelerator they take longer than the sampler does. On a CPU they compile nothing.

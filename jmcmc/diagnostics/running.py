@@ -4,7 +4,8 @@ Each chain is cut into a fixed number of consecutive batches, of which only the 
 remain. Sums are compensated, so that float32 stays accurate over billions of draws.
 """
 
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -168,7 +169,7 @@ def _merge(running: Running, batch: Array, window: Array, valid: Array, taken: A
     )
 
 
-def _combine(xp: Any, offsets: Array, spreads: Array, counts: Array) -> tuple[Array, Array]:
+def _combine(xp: ModuleType, offsets: Array, spreads: Array, counts: Array) -> tuple[Array, Array]:
     """The offset and spread of consecutive batches taken together."""
     parts = moments.Moments(xp.zeros_like(offsets), offsets, spreads)
     pooled = moments.pool(xp, parts, counts / counts.mean())

@@ -1,7 +1,7 @@
 """Split R-hat and effective sample size (Vehtari et al. 2021) of (quantity, chain, draw) arrays."""
 
 import math
-from typing import Any
+from types import ModuleType
 
 from jmcmc.diagnostics.backend import Array, Backend, NumpyBackend
 from jmcmc.diagnostics.moments import (
@@ -21,7 +21,7 @@ def flatten(rows: Array) -> Array:
     return rows.reshape(len(rows), rows.shape[1] * rows.shape[2])
 
 
-def split(xp: Any, rows: Array) -> Array:
+def split(xp: ModuleType, rows: Array) -> Array:
     """Each chain as two, without the middle draw of an odd number."""
     *leading, chains, draws = rows.shape
     half = draws // 2
@@ -66,18 +66,18 @@ def tail_indicators(rows: Array, ordered: Array) -> list[Array]:
     return [(side != side[:, :1, :1]).astype(rows.dtype) for side in sides]
 
 
-def tail_size(xp: Any, sizes: Array, draws: float) -> Array:
+def tail_size(xp: ModuleType, sizes: Array, draws: float) -> Array:
     """The tail ESS, from those of the two `tail_indicators` of so many draws."""
     # A discrete quantity's indicator can be constant, and is then known from every draw.
     return xp.where(xp.isnan(sizes), draws, sizes).min(0)
 
 
-def rescale(xp: Any, rows: Array) -> Array:
+def rescale(xp: ModuleType, rows: Array) -> Array:
     """The draws shifted and scaled so that their products neither overflow nor cancel."""
     return standardize(xp, flatten(rows))[0].reshape(rows.shape)
 
 
-def varies(xp: Any, rows: Array) -> Array:
+def varies(xp: ModuleType, rows: Array) -> Array:
     """Whether each quantity is finite and takes more than one value."""
     low, high = flatten(rows).min(-1), flatten(rows).max(-1)
     return xp.isfinite(low) & xp.isfinite(high) & (low < high)

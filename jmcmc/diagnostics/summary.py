@@ -1,6 +1,7 @@
 """Everything that a run's summary needs, in one call that shares its sorts and transforms."""
 
 import math
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,7 +78,9 @@ def as_anchor(anchor: Any, shape: tuple[int, ...]) -> Array | None:
     return None if anchor is None or shape[0] < MANY_CHAINS else as_draws(anchor)
 
 
-def from_moments(xp: Any, chains: moments.Moments, draws: Any, anchor: Array | None) -> Statistics:
+def from_moments(
+    xp: ModuleType, chains: moments.Moments, draws: Any, anchor: Array | None
+) -> Statistics:
     """What the means and spreads of chains with `draws` draws each can tell on their own."""
     count = len(chains.origin)
     pooled = moments.pool(xp, chains)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jmcmc.pytree import PyTree
+
 
 class Job(NamedTuple):
     """Call `step(shared, carry, index) -> (carry, record)` for index = 0 .. steps - 1.
@@ -17,8 +19,8 @@ class Job(NamedTuple):
     """
 
     step: Callable[[Any, Any, jax.Array], tuple[Any, Any]]
-    shared: Any
-    carry: Any
+    shared: PyTree
+    carry: PyTree
     steps: jax.Array | int
     capacity: int
     # How many steps the scan engine puts in one turn of its loop.

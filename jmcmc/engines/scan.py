@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.engines.job import Job
+from jmcmc.pytree import PyTree
 from jmcmc.tracing.scans import stable_scan
 
 
@@ -33,12 +34,12 @@ def run(job: Job) -> tuple[Any, Any]:
     return carry, jax.tree.map(lambda rows: jnp.swapaxes(rows, 0, 1), records)
 
 
-def loop(first: Any, last: Any, body: Callable[[Any, Any], Any], carry: Any, unroll: int) -> Any:
+def loop(first: Any, last: Any, body: Callable[[Any, Any], Any], carry: PyTree, unroll: int) -> Any:
     """`fori_loop` with run-time bounds, unrolled. On a GPU each turn waits for the host."""
     if unroll > 1:
         blocks = (last - first) // unroll
 
-        def block(number: jax.Array, carry: Any) -> Any:
+        def block(number: jax.Array, carry: PyTree) -> Any:
             indices = first + number * unroll + np.arange(unroll, dtype=number.dtype)
             return jax.lax.scan(
                 lambda c, index: (body(index, c), None), carry, indices, unroll=True

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jmcmc.engines.job import Engine, Job
+from jmcmc.pytree import PyTree
 
 
 def chain_sharding(mesh: Mesh, chains: int) -> NamedSharding:
@@ -27,7 +28,7 @@ def run(
     chains = len(jax.tree.leaves(job.carry)[0])
     by_chain, whole = PartitionSpec(mesh.axis_names), PartitionSpec()
 
-    def on_shard(shared: Any, carry: Any, steps: jax.Array) -> tuple[Any, Any, Engine]:
+    def on_shard(shared: PyTree, carry: PyTree, steps: jax.Array) -> tuple[Any, Any, Engine]:
         return on_one(job._replace(shared=shared, carry=carry, steps=steps))
 
     def padded(rows: jax.Array) -> jax.Array:

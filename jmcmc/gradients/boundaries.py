@@ -28,7 +28,7 @@ def moving_bounds(
     negligible, vanished = lines.levels(at_start)
     fallen = ~(at_end > vanished)
 
-    def halve(_: Any, bracket: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def halve(_: object, bracket: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         inner, outer, inside = bracket
         half = (inner + outer) / 2
         middle = lines.heights(model.target, half)

@@ -17,6 +17,7 @@ from jax.extend import core
 
 from jmcmc.pytree import PyTree
 from jmcmc.tracing import jaxprs
+from jmcmc.tracing.jaxprs import Atom
 
 
 class Source(enum.IntFlag):
@@ -127,7 +128,7 @@ def mark(closed: core.ClosedJaxpr, inputs: Sequence[Source]) -> Marked:
     return Marked(closed, suspects, jaxprs.interpret(closed.jaxpr, given, lambda _: NOTHING, rule))
 
 
-def is_inexact(atom: Any) -> bool:
+def is_inexact(atom: Atom) -> bool:
     return hasattr(atom.aval, "dtype") and jnp.issubdtype(atom.aval.dtype, jnp.inexact)
 
 
@@ -142,7 +143,7 @@ def _mark_control_flow(
         columns = zip(*(branch.results for branch in inner), strict=True)
         return inner, [union([operands[0], *column]) for column in columns]
 
-    def held(atom: Any, mixed: Source) -> Source:
+    def held(atom: Atom, mixed: Source) -> Source:
         return mixed if is_inexact(atom) else mixed & ~MOVING
 
     while True:

@@ -15,6 +15,7 @@ from jax.interpreters import batching
 
 from jmcmc.gradients.branches import BODIES, PIECEWISE_CONSTANT, Marked, is_inexact
 from jmcmc.tracing import jaxprs
+from jmcmc.tracing.jaxprs import Atom
 
 # An unknown operation is continued along its secant over this share of the way.
 _SECANT = 1 / 8
@@ -67,7 +68,7 @@ def _continued(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         turns = jnp.round((operands[0] - results[0]) / operands[1])
         return [results[0] + (turns - _of_guide.bind(turns)) * operands[1]]
 
-    def from_guide(atom: Any, value: Any, factor: float) -> Any:
+    def from_guide(atom: Atom, value: Any, factor: float) -> Any:
         origin = _of_guide.bind(value)
         if not is_inexact(atom):
             return origin

@@ -1,11 +1,13 @@
 """`jm.expectation` and `jm.relative_log_normalizer`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
 from jmcmc.core import settings
 from jmcmc.core.callbacks import require_callable
@@ -38,10 +40,10 @@ class Call(NamedTuple):
 
 @stable_scan()
 def expectation(
-    key: Any,
+    key: ArrayLike,
     f: Callable[[PyTree], PyTree],
-    logdensity: Any,
-    init: Any,
+    logdensity: Callable[[PyTree], ArrayLike] | None,
+    init: PyTree,
     sampler: Sampler | None = None,
     *,
     transport: bool = False,
@@ -85,9 +87,9 @@ def expectation(
 
 @stable_scan()
 def relative_log_normalizer(
-    key: Any,
-    logdensity: Any,
-    init: Any,
+    key: ArrayLike,
+    logdensity: Callable[[PyTree], ArrayLike] | None,
+    init: PyTree,
     sampler: Sampler | None = None,
     *,
     transport: bool = False,
@@ -128,9 +130,9 @@ def estimate_from(call: Call, f: Staged | None, result: Result) -> Estimate:
 
 
 def begin(
-    key: Any,
-    logdensity: Any,
-    init: Any,
+    key: ArrayLike,
+    logdensity: Callable[[PyTree], ArrayLike] | None,
+    init: PyTree,
     sampler: Sampler | None,
     transport: bool,
     *,
@@ -143,7 +145,7 @@ def begin(
     store: bool = True,
     engine: str = "auto",
     checkpoint: Any = None,
-    mesh: Any = None,
+    mesh: Mesh | Sequence[jax.Device] | None = None,
     progress: bool | None = None,
 ) -> Call:
     """Check the arguments."""

@@ -217,7 +217,7 @@ class _Search(NamedTuple):
             even = jnp.minimum(halves.evenness.min(), bracket.evenness) > 1 / _EQUAL
             return take(halves, abs(parts).argmax()), (adds_up & even) * halves.height.min()
 
-        def step(_: Any, loop: tuple[_Bracket, jax.Array, jax.Array]) -> Any:
+        def step(_: object, loop: tuple[_Bracket, jax.Array, jax.Array]) -> Any:
             brackets, earlier, largest = loop
             brackets, summed = self._map(halve, 8, lines, entries, *brackets)
             # Twice running, since kinks of both signs can add up once by chance.

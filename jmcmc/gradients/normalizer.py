@@ -1,10 +1,12 @@
 """`jm.log_normalizer`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jmcmc.core import random, settings
 from jmcmc.core.check import DOUBTFUL, INVALID, check
@@ -39,9 +41,9 @@ _MISMATCH = (
 
 @stable_scan()
 def log_normalizer(
-    key: Any,
-    logdensity: Any,
-    init: Any,
+    key: ArrayLike,
+    logdensity: Callable[[PyTree], ArrayLike] | None,
+    init: PyTree,
     sampler: Sampler | None = None,
     *,
     reference: Any,

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jmcmc.pytree import is_traced, namespace
 from jmcmc.tracing.scans import stable_scan
@@ -94,7 +95,7 @@ def product(left: Array, right: Array) -> Array:
     return blas.dgemm(1.0, right.T, left.T).T
 
 
-def power_of_two(exponent: Array, dtype: Any) -> Array:
+def power_of_two(exponent: Array, dtype: DTypeLike) -> Array:
     """Exactly `2**exponent`; 0 below the range of `dtype`, and its largest power above."""
     xp, info = namespace(exponent), np.finfo(dtype)
     biased = xp.minimum(xp.maximum(exponent + (info.maxexp - 1), 0), 2 * info.maxexp - 2)

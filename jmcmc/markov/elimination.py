@@ -8,6 +8,7 @@ A pivot of zero marks a *root*: the last state of a recurrent class. A root is s
 probability 1, which makes I - P invertible without changing any solution that we ask for.
 """
 
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,7 +108,7 @@ def _align(mantissa: Array, exponent: Array) -> tuple[Array, Array]:
     return mantissa * power_of_two(exponent - top, mantissa.dtype), top
 
 
-def _factor(xp: Any, rates: Array, slack: Array, block: int) -> Factors:
+def _factor(xp: ModuleType, rates: Array, slack: Array, block: int) -> Factors:
     """Halve the problem, so that nearly all the work is in matrix products."""
     if len(rates) <= block:
         return _factor_block(xp, rates, slack)
@@ -125,7 +126,7 @@ def _factor(xp: Any, rates: Array, slack: Array, block: int) -> Factors:
     return Factors(packed, xp.concatenate([first.roots, second.roots]))
 
 
-def _factor_block(xp: Any, rates: Array, slack: Array) -> Factors:
+def _factor_block(xp: ModuleType, rates: Array, slack: Array) -> Factors:
     size = len(rates)
     index = xp.arange(size + 1)
 

@@ -35,7 +35,9 @@ def solve(jumps: Any, right: np.ndarray) -> np.ndarray:
     raise _failure(f"two solutions differ by {error:.1e}, as it is nearly reducible")
 
 
-def _improve(matrix: Any, right: np.ndarray, solution: np.ndarray) -> Iterator[np.ndarray]:
+def _improve(
+    matrix: sparse.sparray, right: np.ndarray, solution: np.ndarray
+) -> Iterator[np.ndarray]:
     """Better and better solutions, until the residual is as small as rounding allows."""
     is_law = not right.any()
     errors, cycle = [np.inf] * _STALLED, None
@@ -61,7 +63,9 @@ def _improve(matrix: Any, right: np.ndarray, solution: np.ndarray) -> Iterator[n
     raise _failure(f"its residual stayed at {error:.1e}")
 
 
-def _correction(matrix: Any, residual: np.ndarray, cycle: Any, enough: float) -> np.ndarray:
+def _correction(
+    matrix: sparse.sparray, residual: np.ndarray, cycle: Any, enough: float
+) -> np.ndarray:
     if cycle is not None:
         return multigrid.least_residual(matrix, residual, cycle, _MULTIGRID_STEPS)
     with np.errstate(all="ignore"):

@@ -19,7 +19,7 @@ _DAMPING = 0.8
 _WORTH_TWO_VISITS = 0.45  # A level with a larger share of its parent's entries is visited once.
 
 
-def preconditioner(matrix: Any, shape: np.ndarray) -> Solver:
+def preconditioner(matrix: sparse.sparray, shape: np.ndarray) -> Solver:
     """An approximate inverse of an M-matrix, for solutions that vary locally as `shape` does."""
     size = len(shape)
     if size <= _COARSEST:
@@ -45,7 +45,9 @@ def preconditioner(matrix: Any, shape: np.ndarray) -> Solver:
     return cycle
 
 
-def least_residual(matrix: Any, right: np.ndarray, guess: Solver, steps: int) -> np.ndarray:
+def least_residual(
+    matrix: sparse.sparray, right: np.ndarray, guess: Solver, steps: int
+) -> np.ndarray:
     """Generalised conjugate residuals, which unlike GMRES allow a `guess` that is not linear."""
     solution, residual = np.zeros_like(right), right.copy()
     taken: list[tuple[np.ndarray, np.ndarray]] = []

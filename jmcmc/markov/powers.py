@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jmcmc.markov.arrays import (
     Array,
@@ -67,7 +68,7 @@ def total_variation(laws: Array, law: Array) -> Array:
 
 
 @numeric
-def mixing_time(matrix: Array, laws: Array, law: Array, epsilon: Any) -> Array:
+def mixing_time(matrix: Array, laws: Array, law: Array, epsilon: ArrayLike) -> Array:
     """The fewest steps that bring all of `laws` within `epsilon` of `law`; infinite if none do."""
     xp = namespace(matrix)
     matrix, laws, law, epsilon = map(constant, (matrix, laws, law, epsilon))

@@ -23,14 +23,14 @@ class Level(NamedTuple):
     gone: np.ndarray
     pivots: np.ndarray
     entries: Any  # (kept, gone) rates
-    exits: Any  # (gone, kept) probabilities
+    exits: sparse.sparray  # (gone, kept) probabilities
 
 
-def without_diagonal(matrix: Any) -> Any:
+def without_diagonal(matrix: sparse.sparray) -> Any:
     return sparse.csr_array(matrix - sparse.diags_array(matrix.diagonal()))
 
 
-def reduce(rates: Any, slack: np.ndarray) -> tuple[list[Level], Any, np.ndarray]:
+def reduce(rates: sparse.sparray, slack: np.ndarray) -> tuple[list[Level], Any, np.ndarray]:
     """Eliminate what is cheap. Gives the rounds, and the rates and slack of the states left."""
     rates, levels = without_diagonal(rates), []
     budget = max(_SMALL, _GROWTH * rates.nnz)
@@ -49,7 +49,9 @@ def reduce(rates: Any, slack: np.ndarray) -> tuple[list[Level], Any, np.ndarray]
     return levels, rates, slack
 
 
-def _independent_states(rates: Any, pivots: np.ndarray, room: float, shuffle: Any) -> np.ndarray:
+def _independent_states(
+    rates: sparse.sparray, pivots: np.ndarray, room: float, shuffle: Any
+) -> np.ndarray:
     """States that add fewer links than any neighbour would, if they all fit in `room` entries."""
     size = len(pivots)
     outgoing, incoming = np.diff(rates.indptr), np.bincount(rates.indices, minlength=size)

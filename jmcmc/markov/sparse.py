@@ -16,7 +16,7 @@ _STEP_OVERHEAD = 10**4  # the cost of a step however small, in entries
 _ARNOLDI_RESTARTS = 100
 
 
-def stationary(matrix: Any) -> np.ndarray:
+def stationary(matrix: sparse.sparray) -> np.ndarray:
     """The stationary law if there is only one, with its residual checked."""
     found = structure.analyse(matrix)
     if found.recurrent.sum() > 1:
@@ -30,7 +30,7 @@ def stationary(matrix: Any) -> np.ndarray:
     return law
 
 
-def _irreducible_law(matrix: Any) -> np.ndarray:
+def _irreducible_law(matrix: sparse.sparray) -> np.ndarray:
     log_weights = _balanced_log_weights(matrix, tolerance=1e-13)
     if log_weights is not None:
         weights = np.exp(log_weights - log_weights.max())
@@ -44,7 +44,7 @@ def _irreducible_law(matrix: Any) -> np.ndarray:
     return reduction.restore_law(levels, law / law.sum())
 
 
-def _balanced_log_weights(matrix: Any, tolerance: float) -> np.ndarray | None:
+def _balanced_log_weights(matrix: sparse.sparray, tolerance: float) -> np.ndarray | None:
     """Log weights in detailed balance with every move, or None if there are none."""
     back = matrix.T.tocsr()
     matrix.sort_indices()
@@ -71,7 +71,7 @@ def _balanced_log_weights(matrix: Any, tolerance: float) -> np.ndarray | None:
     return log_weights if balanced else None
 
 
-def _solve(matrix: Any, going: np.ndarray, right: np.ndarray) -> np.ndarray:
+def _solve(matrix: sparse.sparray, going: np.ndarray, right: np.ndarray) -> np.ndarray:
     """The columns x = right + Px on the `going` states, and 0 on the rest, which they reach."""
     rows = matrix[going]
     levels, rates, slack = reduction.reduce(rows[:, going], rows @ (~going).astype(float))
@@ -92,19 +92,19 @@ def _solve(matrix: Any, going: np.ndarray, right: np.ndarray) -> np.ndarray:
     return solution
 
 
-def _can_reach(matrix: Any, target: np.ndarray) -> np.ndarray:
+def _can_reach(matrix: sparse.sparray, target: np.ndarray) -> np.ndarray:
     if not target.any():
         return target
     return np.isfinite(structure.distances(matrix.T, np.flatnonzero(target)))
 
 
-def first_reached(matrix: Any, targets: np.ndarray) -> np.ndarray:
+def first_reached(matrix: sparse.sparray, targets: np.ndarray) -> np.ndarray:
     stopped = np.any(targets, axis=1)
     going = _can_reach(matrix, stopped) & ~stopped
     return targets + _solve(matrix, going, matrix @ targets.astype(float))
 
 
-def hitting_times(matrix: Any, target: np.ndarray) -> np.ndarray:
+def hitting_times(matrix: sparse.sparray, target: np.ndarray) -> np.ndarray:
     stopped = sparse.diags_array((~target).astype(float)) @ matrix
     stopped.eliminate_zeros()
     endless = _can_reach(stopped, ~_can_reach(matrix, target))
@@ -112,20 +112,20 @@ def hitting_times(matrix: Any, target: np.ndarray) -> np.ndarray:
     return np.where(endless, np.inf, times[:, 0])
 
 
-def asymptotic_variance(matrix: Any, values: np.ndarray, law: np.ndarray) -> np.ndarray:
+def asymptotic_variance(matrix: sparse.sparray, values: np.ndarray, law: np.ndarray) -> np.ndarray:
     centred = values - law @ values
     going = (law > 0) & (np.arange(len(law)) != law.argmax())
     sums = _solve(matrix, going, centred[:, None])[:, 0]
     return np.maximum(law @ (centred * (2 * sums - centred)), 0)
 
 
-def is_reversible(matrix: Any) -> bool:
+def is_reversible(matrix: sparse.sparray) -> bool:
     found = structure.analyse(matrix)
     inside = found.recurrent[found.classes]
     return _balanced_log_weights(matrix[inside][:, inside], 2 * dense.BALANCE_TOLERANCE) is not None
 
 
-def reversal(matrix: Any) -> Any:
+def reversal(matrix: sparse.sparray) -> Any:
     if _balanced_log_weights(matrix, tolerance=1e-13) is not None:
         return matrix
     flows = (matrix * stationary(matrix)[:, None]).T.tocsr()
@@ -134,7 +134,7 @@ def reversal(matrix: Any) -> Any:
         return flows / np.where(totals.all(), totals, np.nan)[:, None]
 
 
-def spectral_gap(matrix: Any) -> np.ndarray:
+def spectral_gap(matrix: sparse.sparray) -> np.ndarray:
     """By Arnoldi's or Lanczos's iteration, which needs a gap that is not too small."""
     balanced = _balanced_log_weights(matrix, tolerance=1e-13) is not None
     solver, operator = (
@@ -153,7 +153,7 @@ def spectral_gap(matrix: Any) -> np.ndarray:
     return np.maximum(1 - abs(values).min(), 0)
 
 
-def advance(matrix: Any, law: np.ndarray, steps: int) -> np.ndarray:
+def advance(matrix: sparse.sparray, law: np.ndarray, steps: int) -> np.ndarray:
     if steps > _most_steps(matrix):
         raise _too_many_steps(matrix)
     moves = matrix.T
@@ -162,7 +162,9 @@ def advance(matrix: Any, law: np.ndarray, steps: int) -> np.ndarray:
     return law / law.sum()
 
 
-def mixing_time(matrix: Any, start: np.ndarray, law: np.ndarray, epsilon: float) -> float:
+def mixing_time(
+    matrix: sparse.sparray, start: np.ndarray, law: np.ndarray, epsilon: float
+) -> float:
     moves, period, earlier = matrix.T, structure.analyse(matrix).period, law
     for time in range(_most_steps(matrix) + 1):
         if total_variation(start, law) <= epsilon:
@@ -175,11 +177,11 @@ def mixing_time(matrix: Any, start: np.ndarray, law: np.ndarray, epsilon: float)
     raise _too_many_steps(matrix)
 
 
-def _most_steps(matrix: Any) -> int:
+def _most_steps(matrix: sparse.sparray) -> int:
     return MOST_WORK // (matrix.nnz + _STEP_OVERHEAD)
 
 
-def _too_many_steps(matrix: Any) -> ValueError:
+def _too_many_steps(matrix: sparse.sparray) -> ValueError:
     return ValueError(
         f"A large sparse chain is advanced one step at a time, and this one for at most "
         f"{_most_steps(matrix):,} steps. For the long run, use limit() or stationary()."

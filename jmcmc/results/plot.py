@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from jmcmc.pytree import entry_name, leaf_names
+from jmcmc.pytree import PyTree, entry_name, leaf_names
 from jmcmc.results import summary
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ def plot(result: "Result", names: Any) -> Figure:
     return figure
 
 
-def _named(tree: Any, names: Any) -> np.ndarray:
+def _named(tree: PyTree, names: Any) -> np.ndarray:
     """The numbers of the quantities in leaves such as `beta`, or entries such as `beta[2]`."""
     names = [names] if isinstance(names, str) else names
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):

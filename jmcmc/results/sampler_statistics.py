@@ -1,9 +1,10 @@
 """What each chain counts about all its steps, recorded or not."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jmcmc.core.kernel import Kernel
 from jmcmc.core.sampler import move_infos, moves
@@ -36,7 +37,7 @@ class SamplerStatistics(Frozen):
     def blank(cls, kernel: Kernel, states: State) -> Self:
         """For all chains."""
 
-        def zeros(dtype: Any, count: int) -> tuple[Array, ...]:
+        def zeros(dtype: DTypeLike, count: int) -> tuple[Array, ...]:
             return (np.zeros(len(states.count), dtype),) * count
 
         parts, watched = list(moves(kernel.sampler)), kernel.sampler.traits().compares_densities

@@ -2,8 +2,11 @@
 
 import os
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+
+import jax
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
 from jmcmc.core.errors import SamplingWarning
 from jmcmc.core.kernel import Kernel
@@ -22,9 +25,9 @@ _TRIAL_DRAWS = 32
 
 @stable_scan()
 def sample(
-    key: Any,
-    logdensity: Any,
-    init: Any,
+    key: ArrayLike,
+    logdensity: Callable[[PyTree], ArrayLike] | None,
+    init: PyTree,
     sampler: Sampler | None = None,
     *,
     support: PyTree = None,
@@ -36,7 +39,7 @@ def sample(
     store: bool = True,
     engine: str = "auto",
     checkpoint: str | os.PathLike[str] | None = None,
-    mesh: Any = None,
+    mesh: Mesh | Sequence[jax.Device] | None = None,
     progress: bool | None = None,
 ) -> Result:
     """Tune a sampler, draw from a density, and check the draws. Works under `jit` and `vmap`.
@@ -88,16 +91,16 @@ def sample(
 
 @stable_scan()
 def warmup(
-    key: Any,
-    logdensity: Any,
-    init: Any,
+    key: ArrayLike,
+    logdensity: Callable[[PyTree], ArrayLike] | None,
+    init: PyTree,
     sampler: Sampler | None = None,
     *,
     support: PyTree = None,
     chains: int | None = None,
     warmup: int | None = None,
     engine: str = "auto",
-    mesh: Any = None,
+    mesh: Mesh | Sequence[jax.Device] | None = None,
     progress: bool | None = None,
 ) -> tuple[Kernel, State]:
     """The tuned kernel, and the states of all chains with a leading chain axis.

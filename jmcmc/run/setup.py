@@ -206,13 +206,13 @@ def _earlier_chains(earlier: Result, chains: int | None) -> tuple[int, PyTree, A
     return len(counts), earlier.state.position, namespace(counts).asarray(counts)[0]
 
 
-def _is_function(init: Any) -> bool:
+def _is_function(init: PyTree) -> bool:
     """A callable pytree, such as a neural network, is a position, unless it is just a function."""
     wrapped = isinstance(init, jax.tree_util.Partial | Staged) or hasattr(init, "__func__")
     return callable(init) and (wrapped or jax.tree_util.all_leaves([init]))
 
 
-def _staged_init(init: Any) -> Staged:
+def _staged_init(init: PyTree) -> Staged:
     if isinstance(init, Staged):
         return init
     return stage(lambda key: as_arrays(init(key), "What init returns"), random.example())

@@ -1,9 +1,10 @@
 """What the built-in moves share: they work in unconstrained coordinates, under a metric."""
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jmcmc.core.accept import accept
 from jmcmc.core.sampler import Sampler, Traits
@@ -49,7 +50,7 @@ class Unconstrained(Sampler):
         target: Target,
         state: State,
         coordinates: jax.Array,
-        log_correction: Any = 0.0,
+        log_correction: ArrayLike = 0.0,
     ) -> State:
         """Accept or reject a move to `coordinates`. `log_correction` is as for `jm.accept`."""
         proposal = target.point(coordinates, state.position)

@@ -12,7 +12,7 @@ from jmcmc.core.target import Target
 from jmcmc.pytree import PyTree
 from jmcmc.spins.components import components
 from jmcmc.spins.graphs import look_up
-from jmcmc.spins.model import flip_chance
+from jmcmc.spins.model import SpinModel, flip_chance
 from jmcmc.spins.sampler import SpinSampler
 
 # The fused engine hooks clusters one edge at a time, where XLA hooks them all at once.
@@ -27,7 +27,7 @@ class SwendsenWang(SpinSampler):
     """
 
     def move(
-        self, key: jax.Array, model: Any, spins: jax.Array, reversibly: bool
+        self, key: jax.Array, model: SpinModel, spins: jax.Array, reversibly: bool
     ) -> tuple[jax.Array, Any]:
         graph, spins = model.graph, spins.ravel()
         sites, flipped = jnp.arange(graph.sites, dtype=np.int32), model.reflect(key, spins)

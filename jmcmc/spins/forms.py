@@ -9,6 +9,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jmcmc.core.model import Model
 from jmcmc.core.support import Countable
@@ -71,7 +72,7 @@ class Flattened(Form):
     """The spins of a lattice as one vector. Every site is redrawn, and one colour is kept."""
 
     model: Any
-    dtype: Any = static()
+    dtype: DTypeLike = static()
 
     @classmethod
     def of(cls, model: Any, dtype: Any) -> Self:

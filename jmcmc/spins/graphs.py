@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jmcmc.pytree import Frozen, PyTree, is_traced
 
@@ -48,7 +49,7 @@ class Graph(Frozen):
         """
         raise NotImplementedError
 
-    def grouped(self, coupling: Any) -> list[Any]:
+    def grouped(self, coupling: ArrayLike) -> list[Any]:
         """One number, or one for each edge, arranged as `ends` is.
 
         :meta private:

@@ -5,10 +5,12 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jmcmc.core import random
 from jmcmc.spins import forms, packed
 from jmcmc.spins.chromatic import Chromatic
+from jmcmc.spins.graphs import Graph
 from jmcmc.spins.model import SpinModel, Total, flip_chance
 
 
@@ -32,7 +34,13 @@ class Ising(SpinModel):
     free: ClassVar[int] = 0
 
     def __init__(
-        self, graph: Any, beta: Any, coupling: Any = 1.0, field: Any = 0.0, *, clamped: Any = None
+        self,
+        graph: Graph,
+        beta: ArrayLike,
+        coupling: ArrayLike = 1.0,
+        field: ArrayLike = 0.0,
+        *,
+        clamped: Any = None,
     ) -> None:
         self._set_up(graph, beta, coupling, field, clamped)
 

@@ -6,12 +6,13 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jmcmc.core import random
 from jmcmc.core.model import Model
 from jmcmc.core.support import Discrete
 from jmcmc.core.target import as_float
-from jmcmc.pytree import PyTree, as_array, is_traced
+from jmcmc.pytree import Array, PyTree, as_array, is_traced
 from jmcmc.spins import forms, networks
 from jmcmc.spins.graphs import Graph, on_device
 
@@ -101,21 +102,21 @@ class SpinModel(Model):
         """
         return None
 
-    def energy(self, spins: Any) -> jax.Array:
+    def energy(self, spins: Array) -> jax.Array:
         """The total energy. Leading axes of `spins` are a batch."""
         return self._measure(type(self).total_energy, spins)
 
-    def magnetisation(self, spins: Any) -> jax.Array:
+    def magnetisation(self, spins: Array) -> jax.Array:
         """The order parameter, at most 1 in size. Leading axes of `spins` are a batch."""
         return self._measure(type(self).order, spins)
 
-    def random(self, key: Any) -> jax.Array:
+    def random(self, key: ArrayLike) -> jax.Array:
         """Independent uniform spins, with the clamped sites at their values."""
         ranks = random.below(random.as_key(key), len(self.values), self.graph.shape)
         spins = int(self.values[0]) + int(self.values[1] - self.values[0]) * ranks
         return self.unless_clamped(self.clamped, spins, self.clamped)
 
-    def __call__(self, spins: Any) -> jax.Array:
+    def __call__(self, spins: Array) -> jax.Array:
         return self._measure(type(self).log_weight, spins)
 
     def log_weight(self, spins: jax.Array) -> jax.Array:
@@ -136,7 +137,7 @@ class SpinModel(Model):
             energy -= (coupling * aligned).sum() if coupling.ndim else coupling * aligned.sum()
         return energy
 
-    def _measure(self, function: Callable[[Any, jax.Array], jax.Array], spins: Any) -> jax.Array:
+    def _measure(self, function: Callable[[Any, jax.Array], jax.Array], spins: Array) -> jax.Array:
         spins = as_array(spins, "spins")
         batch = spins.shape[: max(spins.ndim - len(self.graph.shape), 0)]
         self.check(jax.ShapeDtypeStruct(spins.shape[len(batch) :], spins.dtype))
@@ -178,7 +179,13 @@ class SpinModel(Model):
             )
 
     def _set_up(
-        self, graph: Any, beta: Any, coupling: Any, field: Any, clamped: Any, *states: int
+        self,
+        graph: Graph,
+        beta: ArrayLike,
+        coupling: ArrayLike,
+        field: ArrayLike,
+        clamped: Any,
+        *states: int,
     ) -> None:
         """Check and keep the constructor's arguments. `states` ends the shape of the field."""
         graph = graph if isinstance(graph, Graph) else networks.graph(graph)

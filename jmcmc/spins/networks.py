@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jmcmc.core import settings
 from jmcmc.core.colouring import colour
-from jmcmc.pytree import as_array, namespace
+from jmcmc.pytree import Array, as_array, namespace
 from jmcmc.spins import colouring as colourings
 from jmcmc.spins.graphs import Graph, look_up, on_device, whole_numbers
 
@@ -32,7 +33,7 @@ class Batches(NamedTuple):
 
     sites: Any
     neighbours: Any
-    edges: Any
+    edges: Array
 
 
 class Network(Graph):
@@ -66,7 +67,7 @@ class Network(Graph):
     def ends(self, values: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
         return [(look_up(values, self.pairs[0]), look_up(values, self.pairs[1]))]
 
-    def grouped(self, coupling: Any) -> list[Any]:
+    def grouped(self, coupling: ArrayLike) -> list[Any]:
         return [coupling]
 
     def couplings(self, coupling: Any) -> Any:
@@ -81,7 +82,7 @@ class Network(Graph):
             return coupling * self.weights
 
 
-def graph(edges: Any, sites: int | None = None, *, colouring: Any = None) -> Network:
+def graph(edges: Array, sites: int | None = None, *, colouring: Any = None) -> Network:
     """Any graph. Spins on it are a vector, with one entry for each site.
 
     Args:
@@ -128,7 +129,7 @@ def _from_matrix(matrix: Any) -> tuple[np.ndarray, np.ndarray | None]:
     return pairs[order], None if (weights == 1).all() else weights
 
 
-def _checked_pairs(edges: Any) -> np.ndarray:
+def _checked_pairs(edges: Array) -> np.ndarray:
     pairs = whole_numbers(sorted(edges) if isinstance(edges, set) else edges, "edges")
     pairs = pairs.reshape(0, 2) if pairs.shape == (0,) else pairs
     if pairs.ndim != 2 or pairs.shape[1] != 2:

@@ -10,6 +10,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jmcmc.core import random
 from jmcmc.pytree import is_traced, static
@@ -44,7 +45,7 @@ class Packing:
         has_field = is_traced(field) or bool(np.asarray(field))
         return cls(Layout.of(graph.shape), coupling.ndim > 0, missing_bonds, has_field)
 
-    def apply(self, model: SpinModel, dtype: Any) -> "Packed":
+    def apply(self, model: SpinModel, dtype: DTypeLike) -> "Packed":
         """`model` over words, which stand for spins of this dtype."""
         with jax.ensure_compile_time_eval():
             return _pack_model(model, self, np.dtype(dtype))
@@ -60,7 +61,7 @@ class Packed(Form):
     present: tuple[Words, ...] | None
     movable: Words | None
     layout: Layout = static()
-    dtype: Any = static()
+    dtype: DTypeLike = static()
 
     def encode(self, position: jax.Array) -> Words:
         return self.layout.pack(position < 0)
@@ -68,7 +69,7 @@ class Packed(Form):
     def decode(self, code: Words) -> jax.Array:
         return jnp.where(self.layout.unpack(code), -1, 1).astype(self.dtype)
 
-    def energy_under(self, model: Any, code: Words) -> jax.Array | None:
+    def energy_under(self, model: SpinModel, code: Words) -> jax.Array | None:
         packing = model.packing()
         return packing and packing.apply(model, self.dtype).energy(code)
 
@@ -165,7 +166,7 @@ def _count(words: Any) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames=("packing", "dtype"))
-def _pack_model(model: Any, packing: Packing, dtype: Any) -> Packed:
+def _pack_model(model: SpinModel, packing: Packing, dtype: DTypeLike) -> Packed:
     layout, coupling = packing.layout, model.coupling
 
     def marks(wanted: Callable[[jax.Array], jax.Array]) -> tuple[Words, ...]:

@@ -5,10 +5,12 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jmcmc.core import random, settings
 from jmcmc.pytree import static
 from jmcmc.spins.chromatic import Chromatic
+from jmcmc.spins.graphs import Graph
 from jmcmc.spins.model import SpinModel, Total, flip_chance
 
 _MOST_STATES = 4096
@@ -35,11 +37,11 @@ class Potts(SpinModel):
 
     def __init__(
         self,
-        graph: Any,
+        graph: Graph,
         states: int,
-        beta: Any,
-        coupling: Any = 1.0,
-        field: Any = None,
+        beta: ArrayLike,
+        coupling: ArrayLike = 1.0,
+        field: ArrayLike | None = None,
         *,
         clamped: Any = None,
     ) -> None:

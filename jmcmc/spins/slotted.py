@@ -12,6 +12,7 @@ from jmcmc.core import random
 from jmcmc.pytree import PyTree, static
 from jmcmc.spins.forms import Form, Unchecked
 from jmcmc.spins.graphs import look_up
+from jmcmc.spins.model import SpinModel
 
 
 class Code(NamedTuple):
@@ -59,7 +60,7 @@ class Slotted(Form):
     def __call__(self, position: Code) -> jax.Array:
         return -self.model.beta * position.energy
 
-    def energy_under(self, model: Any, code: Code) -> jax.Array | None:
+    def energy_under(self, model: SpinModel, code: Code) -> jax.Array | None:
         return code.energy if model is self.model else None
 
     def sweep(self, key: jax.Array, code: Code, rule: str, backwards: bool) -> Code:

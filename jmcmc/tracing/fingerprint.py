@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -78,7 +78,7 @@ def _of_program(program: Program) -> Fingerprint:
     def with_derivative(*inputs: jax.Array) -> PyTree:
         return evaluate(*inputs), derivative(program.closed, varied, True, *inputs)
 
-    def digests(function: Any) -> Fingerprint:
+    def digests(function: Callable[..., PyTree]) -> Fingerprint:
         traced = jax.jit(function, keep_unused=True).trace(*shapes)
         return Fingerprint(of_text(traced.lower().as_text()), _of_arrays(_held(traced.jaxpr)))
 

@@ -11,6 +11,7 @@ from jax.extend import core
 from jmcmc.tracing.scans import stable_scan
 
 T = TypeVar("T")
+Atom = core.Var | core.Literal
 # Primitives that only hand their operands to a jaxpr, and the parameter that holds it.
 _CALLS = {
     "jit": "jaxpr",
@@ -137,6 +138,6 @@ def as_closed(jaxpr: Any) -> core.ClosedJaxpr:
 
 
 @stable_scan()
-def _expansion(equation: Any) -> core.ClosedJaxpr:
+def _expansion(equation: core.JaxprEqn) -> core.ClosedJaxpr:
     expand = functools.partial(equation.primitive.to_lojax, **equation.params)
     return jax.make_jaxpr(expand)(*(atom.aval for atom in equation.invars))

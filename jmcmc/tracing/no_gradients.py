@@ -80,7 +80,7 @@ def _first(*operands: Any, count: int) -> list[Any]:
 def _identity(name: str, jvp: Callable[..., Any]) -> core.Primitive:
     """The identity on its first `count` operands. The rest are there for their tangents."""
 
-    def batched(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, count: int) -> Any:
+    def batched(_: object, operands: Sequence[Any], axes: Sequence[Any], *, count: int) -> Any:
         return primitive.bind(*operands, count=count), axes[:count]
 
     primitive = core.Primitive(name)

@@ -171,14 +171,14 @@ def _intern(program: Program) -> Program:
     return program
 
 
-def _open(closed: Any, shapes: list[Any]) -> Any:
+def _open(closed: core.ClosedJaxpr, shapes: list[Any]) -> Any:
     """The same jaxpr, holding none of its constants."""
     data = jaxprs.shapes(closed.jaxpr.constvars)
     evaluate = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
     return jax.make_jaxpr(lambda data, leaves: evaluate(data, *leaves))(data, shapes)
 
 
-def _inline(closed: Any, *arguments: Any) -> list[Any]:
+def _inline(closed: core.ClosedJaxpr, *arguments: Any) -> list[Any]:
     """Evaluate with the `jit` calls that hold arrays opened up, which brings those out."""
 
     def rule(_: int, equation: core.JaxprEqn, operands: list[Any]) -> list[Any]:
@@ -190,11 +190,11 @@ def _inline(closed: Any, *arguments: Any) -> list[Any]:
     return jaxprs.interpret(closed.jaxpr, [*closed.consts, *arguments], jaxprs.value_of, rule)
 
 
-def _holds_data(closed: Any) -> bool:
+def _holds_data(closed: core.ClosedJaxpr) -> bool:
     return bool(closed.consts) or structure_of(closed.jaxpr).has_inner_data
 
 
-def _derivative_structure(closed: Any, shapes: list[Any]) -> Hashable:
+def _derivative_structure(closed: core.ClosedJaxpr, shapes: list[Any]) -> Hashable:
     """A user's derivative rules are Python until they are used, so use them.
 
     The fullest derivative that exists shows every rule that a lesser one would run.
@@ -245,6 +245,6 @@ def _cost(jaxpr: Any) -> int:
     return total
 
 
-def _costed(equation: Any) -> list[Any]:
+def _costed(equation: core.JaxprEqn) -> list[Any]:
     """The programs within an equation. JAX's array functions count as one operation each."""
     return [] if jaxprs.is_array_function(equation) else jaxprs.inner_jaxprs(equation)

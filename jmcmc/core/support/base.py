@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.pytree import Frozen, as_array, is_traced
+from jmcmc.pytree import Array, Frozen, as_array, is_traced
 
 Shape = tuple[int, ...]
 
@@ -18,7 +18,7 @@ class Support(Frozen):
     # Whether each entry is constrained apart from the others.
     is_entrywise: ClassVar[bool] = True
 
-    def check(self, name: str, leaf: Any) -> None:
+    def check(self, name: str, leaf: Array) -> None:
         """Raise if a leaf of this shape and dtype cannot lie in the set."""
         for bound in jax.tree.leaves(self):
             if not _broadcasts(bound.shape, leaf.shape):
@@ -55,7 +55,7 @@ class Support(Frozen):
         """About how far apart the values near `x` lie that float coordinates can stand for."""
         return jnp.finfo(x.dtype).eps * abs(x)
 
-    def widened(self, leaf: Any) -> Any:
+    def widened(self, leaf: Array) -> Any:
         """`leaf`, in a wider dtype if its own would cut the set short."""
         return leaf
 

@@ -2,14 +2,16 @@
 
 import functools
 import math
+from types import ModuleType
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jmcmc.core.support.base import Shape, Support, as_bound
-from jmcmc.pytree import is_traced, namespace
+from jmcmc.pytree import Array, is_traced, namespace
 
 # Within this of a shifted coordinate's origin, a value is nearer to 0 than to either bound.
 _CENTRAL = 0.4
@@ -56,13 +58,13 @@ class Bounded(Support):
         bounds = [bound for bound in self._bounds(x) if bound is not None]
         return jnp.stack([_touches(x, bound) for bound in bounds]).any()
 
-    def resolution(self, x: Any) -> Any:
+    def resolution(self, x: Array) -> Any:
         xp = namespace((self, x))
         gaps = [abs(x - xp.asarray(b)) for b in (self.low, self.high) if b is not None]
         slope = 1 / sum(1 / gap for gap in gaps)
         return jnp.finfo(x.dtype).eps * xp.maximum(slope * self._size(xp, x, gaps), abs(x))
 
-    def _size(self, xp: Any, x: Any, gaps: list[Any]) -> Any:
+    def _size(self, xp: ModuleType, x: Array, gaps: list[Any]) -> Any:
         """The size of the coordinate, which sets its rounding error."""
         return xp.maximum(abs(xp.log(gaps[0] / gaps[1] if len(gaps) > 1 else gaps[0])), 1)
 
@@ -73,14 +75,14 @@ class AroundZero(Bounded):
     Floats are densest there. Measured from a bound of 1e7, values near 0 would lie 1 apart.
     """
 
-    def _reaches(self, xp: Any) -> tuple[Any, Any, Any]:
+    def _reaches(self, xp: ModuleType) -> tuple[Any, Any, Any]:
         """Which entries hold 0, and the reciprocals of its distances to the two bounds."""
         low = -np.inf if self.low is None else xp.asarray(self.low)
         high = np.inf if self.high is None else xp.asarray(self.high)
         holds = (low < 0) & (high > 0)
         return holds, 1 / xp.where(holds, -low, 1), 1 / xp.where(holds, high, 1)
 
-    def _oriented(self, dtype: Any) -> tuple[Any, Any, Any, int, jax.Array]:
+    def _oriented(self, dtype: DTypeLike) -> tuple[Any, Any, Any, int, jax.Array]:
         """As `_reaches`, seen from a finite bound; the sign of that view; and the shift."""
         holds, near, far = self._reaches(jnp)
         near, far, sign = (far, near, -1) if self.low is None else (near, far, 1)
@@ -102,7 +104,7 @@ class AroundZero(Bounded):
         from_zero = jnp.log1p(inner * near) - jnp.log1p(-inner * far)
         return jnp.where(central, from_zero, super().unconstrain(x) - shift)
 
-    def _size(self, xp: Any, x: Any, gaps: list[Any]) -> Any:
+    def _size(self, xp: ModuleType, x: Array, gaps: list[Any]) -> Any:
         holds, near, far = self._reaches(xp)
         size = abs(xp.log1p(x * near) - xp.log1p(-x * far))
         return xp.where(holds & (size < _CENTRAL), size, super()._size(xp, x, gaps))
@@ -120,7 +122,7 @@ class Positive(Support):
     def unconstrain(self, x: jax.Array) -> jax.Array:
         return jnp.log(x)
 
-    def resolution(self, x: Any) -> Any:
+    def resolution(self, x: Array) -> Any:
         xp = namespace(x)
         return super().resolution(x) * xp.maximum(abs(xp.log(x)), 1)
 
@@ -133,7 +135,7 @@ class Simplex(Support):
 
     is_entrywise: ClassVar[bool] = False
 
-    def check(self, name: str, leaf: Any) -> None:
+    def check(self, name: str, leaf: Array) -> None:
         if leaf.ndim < 1 or leaf.shape[-1] < 2:
             raise ValueError(f"A simplex needs two or more entries, but {name} is {leaf.shape}.")
 
@@ -163,7 +165,7 @@ class Ordered(Support):
 
     is_entrywise: ClassVar[bool] = False
 
-    def check(self, name: str, leaf: Any) -> None:
+    def check(self, name: str, leaf: Array) -> None:
         if leaf.ndim < 1:
             raise ValueError(f"An ordered leaf must be a vector, but {name} is a scalar.")
 
@@ -186,7 +188,7 @@ class CorrelationCholesky(Support):
 
     is_entrywise: ClassVar[bool] = False
 
-    def check(self, name: str, leaf: Any) -> None:
+    def check(self, name: str, leaf: Array) -> None:
         if leaf.ndim < 2 or leaf.shape[-1] != leaf.shape[-2] or leaf.shape[-1] < 2:
             raise ValueError(
                 f"A correlation's Cholesky factor is square and at least 2 x 2, but {name} has "

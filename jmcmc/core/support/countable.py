@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.support.base import Shape, Support, as_bound
-from jmcmc.pytree import as_array, is_float, is_traced, namespace, static
+from jmcmc.pytree import Array, as_array, is_float, is_traced, namespace, static
 
 # Up to this many values, comparing with all of them at once is faster than a search.
 _MOST_COMPARED = 64
@@ -49,7 +49,7 @@ class Discrete(Countable):
     def value(self, rank: jax.Array) -> jax.Array:
         return jnp.asarray(self.values)[rank]
 
-    def check(self, name: str, leaf: Any) -> None:
+    def check(self, name: str, leaf: Array) -> None:
         if not is_traced(self.values) and not is_float(leaf):
             values = np.asarray(self.values)
             if (values.astype(leaf.dtype) != values).any():
@@ -115,7 +115,7 @@ class Integer(Countable):
     def has(self, rank: jax.Array) -> Any:
         return self.value(rank) <= self.high
 
-    def check(self, name: str, leaf: Any) -> None:
+    def check(self, name: str, leaf: Array) -> None:
         super().check(name, leaf)
         if not is_traced(self) and not is_float(leaf):
             for bound in map(np.asarray, jax.tree.leaves(self)):
@@ -134,7 +134,7 @@ class Integer(Countable):
             inside &= x <= self.high
         return inside
 
-    def widened(self, leaf: Any) -> Any:
+    def widened(self, leaf: Array) -> Any:
         if is_float(leaf) or (self.low is not None and self.high is not None):
             return leaf
         narrow = leaf.dtype.itemsize < 4 or (leaf.dtype.kind == "u" and self.low is None)
@@ -167,7 +167,7 @@ class Permutation(Support):
     # No entry has values of its own to go through.
     count: ClassVar[None] = None
 
-    def check(self, name: str, leaf: Any) -> None:
+    def check(self, name: str, leaf: Array) -> None:
         if leaf.ndim < 1 or leaf.shape[-1] < 1 or leaf.dtype.kind not in "iu":
             raise ValueError(
                 f"A permutation is a vector of integers, such as jnp.arange(5), but {name} is "

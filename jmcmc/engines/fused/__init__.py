@@ -21,7 +21,7 @@ from jmcmc.engines.fused.builds import Failure, as_failure, is_deferred
 from jmcmc.engines.fused.launch import Machine, chains_p, machine_of
 from jmcmc.engines.fused.scalar import Unsupported
 from jmcmc.engines.job import Job
-from jmcmc.pytree import from_bits, is_key, to_bits
+from jmcmc.pytree import PyTree, from_bits, is_key, to_bits
 from jmcmc.tracing.scans import stable_scan
 
 __all__ = ["Failure", "Unprofitable", "Unsupported", "default_machine", "is_deferred", "run"]
@@ -95,7 +95,7 @@ def _by_scan(
 ) -> list[jax.Array]:
     """What `chains_p` computes, in plain JAX. `rows` has a count, `shared` arrays, the carry."""
 
-    def advance(data: Any, carry: Any, index: jax.Array) -> tuple[Any, Any]:
+    def advance(data: Any, carry: PyTree, index: jax.Array) -> tuple[Any, Any]:
         results = step(*data, *carry, index)
         return results[: len(carry)], results[len(carry) :]
 
@@ -109,10 +109,10 @@ def _by_scan(
     return jax.vmap(one_chain, axes, axis_size=chains)(*own)
 
 
-def _describe(tree: Any) -> Any:
+def _describe(tree: PyTree) -> Any:
     return [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
 
 
-def _bit_types(tree: Any) -> list[jax.ShapeDtypeStruct]:
+def _bit_types(tree: PyTree) -> list[jax.ShapeDtypeStruct]:
     bits = (jax.eval_shape(to_bits, x) if is_key(x) else x for x in jax.tree.leaves(tree))
     return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in bits]

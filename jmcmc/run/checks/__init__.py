@@ -1,5 +1,6 @@
 """Decide whether to trust a run. Verdicts are arrays, so that they cross `jit` and `vmap`."""
 
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -8,7 +9,8 @@ import numpy as np
 
 from jmcmc import diagnostics
 from jmcmc.core.check import Check
-from jmcmc.pytree import PyTree, is_float, is_traced
+from jmcmc.core.support import Support
+from jmcmc.pytree import Array, PyTree, is_float, is_traced
 from jmcmc.run.checks import faults, mixing, precision
 from jmcmc.run.checks.evidence import Evidence
 
@@ -59,7 +61,7 @@ def _leaves_to_read(evidence: Evidence, positions: PyTree) -> list[Any]:
     """With `None` for a discrete leaf that no check needs, or a lattice too large to fetch."""
     many = len(evidence.faults) >= diagnostics.MANY_CHAINS
 
-    def is_read(support: Any, leaf: Any) -> bool:
+    def is_read(support: Support, leaf: Array) -> bool:
         continuous = not support.is_discrete and is_float(leaf)
         return continuous or (many and 0 < leaf.size <= _MOST_DISCRETE_VALUES)
 
@@ -72,7 +74,7 @@ def _checks_on_device(evidence: Evidence) -> tuple[Check, ...]:
     return _checks(jnp, evidence)
 
 
-def _checks(xp: Any, evidence: Evidence) -> tuple[Check, ...]:
+def _checks(xp: ModuleType, evidence: Evidence) -> tuple[Check, ...]:
     with np.errstate(all="ignore"):
         kinds = faults.checks, precision.checks, mixing.checks
         return tuple(check for checks in kinds for check in checks(xp, evidence))

@@ -1,6 +1,7 @@
 """What the samplers themselves reported."""
 
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ _TOLERATED = {
 }
 
 
-def checks(xp: Any, evidence: Evidence) -> Iterator[Check]:
+def checks(xp: ModuleType, evidence: Evidence) -> Iterator[Check]:
     # Rows are the samplers, and then whatever cannot be put down to one.
     faults = xp.stack([*evidence.sampler_statistics.faults, evidence.faults])
     for fault in Fault:

@@ -8,12 +8,14 @@ how often they err.
 import math
 from collections.abc import Iterator
 from statistics import NormalDist
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from jmcmc import diagnostics
 from jmcmc.core.check import DOUBTFUL, NOTABLE, Check, check
+from jmcmc.pytree import Array
 from jmcmc.run.checks.evidence import Evidence
 
 # The limits of Vehtari and others (2021), for one quantity in four chains.
@@ -37,7 +39,7 @@ _HEAVY_SD_ERROR = 0.024  # Runs of t(3) with a wrong sd show this error or more,
 _NEARLY_INDEPENDENT, _ESS_FOR_HEAVY_TAILS = 0.7, 10_000
 
 
-def checks(xp: Any, evidence: Evidence) -> Iterator[Check]:
+def checks(xp: ModuleType, evidence: Evidence) -> Iterator[Check]:
     stats, moves = evidence.statistics, evidence.sampler_statistics
     chains, finite = len(stats.chain_mean), xp.isfinite(stats.mean)
     yield check("not finite", DOUBTFUL, ~finite.all(), quantity=finite.argmin())
@@ -72,7 +74,7 @@ def _rhat_limit(chains: int, quantities: int) -> float:
 
 
 def _disagreeing(
-    xp: Any, stats: diagnostics.Statistics, between: Any, unmixed: Any, limit: float
+    xp: ModuleType, stats: diagnostics.Statistics, between: Any, unmixed: Any, limit: float
 ) -> Iterator[Check]:
     """Where no chain moves, R-hat divides by rounding error, so it is not quoted."""
     stuck = unmixed & (stats.rhat > limit) & (stats.chain_sd == 0).all(0)
@@ -91,20 +93,20 @@ def _disagreeing(
     )
 
 
-def _has_forgotten(stats: diagnostics.Statistics, between: Any, weight: Any) -> Any:
+def _has_forgotten(stats: diagnostics.Statistics, between: Array, weight: Array) -> Array:
     """By nested R-hat, whether the chains have forgotten their anchors."""
     (chains, quantities), groups = between.shape, diagnostics.SUPERCHAINS
     chance = (between**2).mean(0) * groups / chains * _noise(groups - 1, quantities)
     return (stats.nested_rhat**2 - 1 - chance) * weight <= _RHAT_EXCESS
 
 
-def _is_shared(xp: Any, stats: diagnostics.Statistics, between: Any) -> Any:
+def _is_shared(xp: ModuleType, stats: diagnostics.Statistics, between: Array) -> Array:
     """Whether many chains carry the variance. If a few do, nested R-hat compares only those."""
     squares = between**2 + (stats.chain_sd / stats.sd) ** 2
     return xp.sqrt(squares.var(0) / len(squares)) / 2 <= _TOLERATED_SD_ERROR
 
 
-def _drifting(xp: Any, evidence: Evidence, excused: Any) -> Check:
+def _drifting(xp: ModuleType, evidence: Evidence, excused: Array) -> Check:
     """Nested R-hat cannot see a bias that all chains share, but their moving together shows it."""
     worst = _highest(xp, evidence.statistics.rhat, excused)
     rhat = evidence.statistics.rhat[worst]
@@ -115,7 +117,7 @@ def _drifting(xp: Any, evidence: Evidence, excused: Any) -> Check:
     return check("drifting", DOUBTFUL, biased, quantity=worst, drift=drift)
 
 
-def _largest_drift(xp: Any, before: list[Any], after: list[Any]) -> Any:
+def _largest_drift(xp: ModuleType, before: list[Any], after: list[Any]) -> Any:
     """The most, in sds, that any entry's mean or spread over chains changed, if beyond chance."""
     pairs = [xp.stack(pair) for pair in zip(before, after, strict=True) if pair[0] is not None]
     if not pairs:
@@ -130,7 +132,7 @@ def _largest_drift(xp: Any, before: list[Any], after: list[Any]) -> Any:
     return xp.where(score > _deviate(_FALSE_DRIFT / 2, len(score)), size, 0).max()
 
 
-def _sizes(xp: Any, evidence: Evidence, weight: Any, unmixed: Any) -> Iterator[Check]:
+def _sizes(xp: ModuleType, evidence: Evidence, weight: Array, unmixed: Array) -> Iterator[Check]:
     stats = evidence.statistics
     ess = xp.minimum(stats.ess_bulk, stats.ess_tail)
     needed = np.int32(min(max(_ESS_PER_CHAIN * len(stats.chain_mean), _ESS_LEAST), _ESS_ENOUGH))
@@ -162,12 +164,12 @@ def _sizes(xp: Any, evidence: Evidence, weight: Any, unmixed: Any) -> Iterator[C
     )
 
 
-def _sd_error(xp: Any, stats: diagnostics.Statistics) -> Any:
+def _sd_error(xp: ModuleType, stats: diagnostics.Statistics) -> Array:
     """The relative standard error of each sd, as far as the draws show it."""
     return xp.sqrt((stats.kurtosis - 1) / (4 * xp.minimum(stats.ess_bulk, stats.ess_tail)))
 
 
-def _heavy_tail(xp: Any, evidence: Evidence) -> Check:
+def _heavy_tail(xp: ModuleType, evidence: Evidence) -> Check:
     """A sampler that is slow in a heavy tail cuts it short, understating the sd and its error."""
     stats = evidence.statistics
     ess, total = xp.minimum(stats.ess_bulk, stats.ess_tail), len(stats.chain_mean) * evidence.draws
@@ -219,7 +221,7 @@ def _degenerate(evidence: Evidence) -> Iterator[Check]:
     yield check("copies", DOUBTFUL, copies.all() & (stats.sd > 0).any() & long)
 
 
-def _highest(xp: Any, values: Any, among: Any) -> Any:
+def _highest(xp: ModuleType, values: Array, among: Array) -> Array:
     """Where the highest of the chosen positive values is. A NaN is named last."""
     return xp.where(among, xp.where(xp.isnan(values), 0, values), -1).argmax()
 

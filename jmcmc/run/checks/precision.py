@@ -1,6 +1,7 @@
 """Whether floating point can hold the target."""
 
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ _FEWEST_SPACINGS = 3
 _NO_MOVE = 1e-4
 
 
-def checks(xp: Any, evidence: Evidence) -> Iterator[Check]:
+def checks(xp: ModuleType, evidence: Evidence) -> Iterator[Check]:
     logdensity = evidence.states.logdensity
     if evidence.kernel.sampler.traits().compares_densities:
         size = abs(logdensity).min()
@@ -38,7 +39,7 @@ def checks(xp: Any, evidence: Evidence) -> Iterator[Check]:
     yield check("still", DOUBTFUL, still.any() & ~evidence.unused, entry=still.argmax())
 
 
-def _extremes(xp: Any, evidence: Evidence) -> Iterator[Any]:
+def _extremes(xp: ModuleType, evidence: Evidence) -> Iterator[Any]:
     """For each leaf, a row for each way in which its entries can fail to move."""
     kernel, example = evidence.kernel, evidence.example
     unconstrained = jax.tree.leaves(unconstrained_leaves(kernel.sampler, kernel.target, example))

@@ -40,17 +40,17 @@ def _locate_nan(result: Result, key: jax.Array, chain: int) -> tuple[Result, boo
     kernel, found = result.kernel, []
     positions, counts = jax.tree.map(np.array, result.sampler_statistics.before_nan)
 
-    def listen(position: Any, logdensity: Any) -> None:
+    def listen(position: PyTree, logdensity: Any) -> None:
         if np.isnan(logdensity):
             found.append(position)
 
-    def overheard(position: Any) -> Any:
+    def overheard(position: PyTree) -> Any:
         logdensity = kernel.target(position)
         jax.debug.callback(listen, position, logdensity)
         return logdensity
 
     @jax.jit
-    def replay(position: Any, count: Any) -> Any:
+    def replay(position: PyTree, count: Any) -> Any:
         spy = kernel.replace(target=kernel.target.replace(logdensity=overheard))
         return spy.advance(random.fold(key, count, chain), spy.start(position).replace(count=count))
 

@@ -5,6 +5,7 @@ they do not is it worked out how much rounding could explain.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,9 +16,10 @@ from jmcmc import engines
 from jmcmc.core.check import DOUBTFUL, INVALID, Check
 from jmcmc.core.kernel import Kernel
 from jmcmc.core.state import Coordinates, State
+from jmcmc.core.support import Support
 from jmcmc.core.target import Target
 from jmcmc.diagnostics.pytrees import side_by_side
-from jmcmc.pytree import PyTree, is_float, is_traced, namespace
+from jmcmc.pytree import Array, PyTree, is_float, is_traced, namespace
 from jmcmc.run.setup import Start
 from jmcmc.run.state import RunState
 from jmcmc.tracing.rounding_error import nudged, with_errors
@@ -81,7 +83,7 @@ def checks(start: Start, kernel: Kernel, state: RunState, keep: Staged | None) -
     return tuple(verdicts)
 
 
-def _verdict(topic: str, sentence: str, wrong: Any) -> Check:
+def _verdict(topic: str, sentence: str, wrong: Array) -> Check:
     severity = INVALID if topic == MISTRANSLATED else DOUBTFUL
     failed, details = wrong.mean() > _TOLERATED_SHARE, {"chain": wrong.argmax()}
     return Check(failed, details, topic, severity, sentence=sentence)
@@ -200,7 +202,9 @@ def _gradient(target: Target, position: PyTree) -> list[jax.Array]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _on_both_engines(function: Any, target: Target, positions: PyTree) -> tuple[PyTree, PyTree]:
+def _on_both_engines(
+    function: Callable[..., PyTree], target: Target, positions: PyTree
+) -> tuple[PyTree, PyTree]:
     job = engines.Job(lambda target, x, _: (x, function(target, x)), target, positions, 1, 1)
     fused = jax.tree.map(lambda rows: rows[:, 0], engines.run(job)[1])
     return fused, jax.vmap(functools.partial(function, target))(positions)
@@ -210,5 +214,5 @@ def _first_chains(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: (x if is_traced(x) else np.asarray(x))[:_MOST_CHAINS], tree)
 
 
-def _is_continuous(leaf: Any, support: Any) -> bool:
+def _is_continuous(leaf: Array, support: Support) -> bool:
     return is_float(leaf) and not support.is_discrete

@@ -28,7 +28,7 @@ _LAST_FILES_BYTES, _FILE_BYTES = 1 << 23, (1 << 15, 1 << 20)
 _SHORTEST_FILE_DRAWS = 1024
 
 
-def describe(records: Any) -> dict[str, Any]:
+def describe(records: PyTree) -> dict[str, Any]:
     """The facts that `Arrays` needs, from records shaped like one draw of one chain."""
     draws, stats = _grouped(records)
     names: list[str] = []
@@ -187,7 +187,7 @@ def _unfilled(draws: np.ndarray | OnDisk, length: int) -> np.ndarray:
     return np.array(draws[:, draws.shape[1] // length * length :])
 
 
-def _grouped(records: Any) -> tuple[PyTree, dict[str, Any]]:
+def _grouped(records: PyTree) -> tuple[PyTree, dict[str, Any]]:
     draws, info, logdensity = records
     return draws, {name: getattr(info, name) for name in _INFO} | {"logdensity": logdensity}
 

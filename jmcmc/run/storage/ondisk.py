@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jmcmc.run.storage.stored import Stored
 
@@ -29,7 +30,7 @@ class OnDisk(np.lib.mixins.NDArrayOperatorsMixin):
         whole = (slice(None),) * (self.ndim - len(before) - len(after))
         return self._stored.read((*before, *whole, *after)).astype(self.dtype, copy=False)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self[...], dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.colouring import colour
+from jmcmc.pytree import Array, PyTree
 from jmcmc.samplers.locality.reach import Dependencies, Entangled
 from jmcmc.samplers.locality.terms import Sum
 from jmcmc.samplers.locality.trace import Trace
@@ -58,7 +59,7 @@ class Locality(NamedTuple):
         structure = _structure(staged.program)
         return structure and cls(structure, staged.data)
 
-    def sweep(self, update: Update, carry: Any) -> Any:
+    def sweep(self, update: Update, carry: PyTree) -> Any:
         """Call `update(chosen, shares, carry)` with masks of independent entries, to cover all.
 
         `shares(leaf)` is, for each entry, the sum of the terms that read it. While only chosen
@@ -74,7 +75,7 @@ class Locality(NamedTuple):
                 own += sum(_by_owner(terms.ravel(), column, leaf.size) for column in rows.T)
             return own.reshape(leaf.shape)
 
-        def take_turn(chosen: jax.Array, carry: Any) -> Any:
+        def take_turn(chosen: jax.Array, carry: PyTree) -> Any:
             return update(chosen.reshape(leaf.shape), shares, carry)
 
         if colours is None:
@@ -84,7 +85,7 @@ class Locality(NamedTuple):
         return jax.lax.fori_loop(0, count, lambda n, carry: take_turn(n == colours, carry), carry)
 
 
-def sweep(logdensity: Density, leaf: jax.Array, update: Update, carry: Any) -> Any:
+def sweep(logdensity: Density, leaf: jax.Array, update: Update, carry: PyTree) -> Any:
     """`Locality.sweep`, or where nothing can be proved, the same with one entry at a time."""
     if locality := Locality.of(logdensity, leaf):
         return locality.sweep(update, carry)
@@ -96,7 +97,7 @@ def sweep(logdensity: Density, leaf: jax.Array, update: Update, carry: Any) -> A
     return jax.lax.fori_loop(0, leaf.size, lambda n, c: update(n == entries, shares, c), carry)
 
 
-def rounds(logdensity: Density, leaf: Any) -> int:
+def rounds(logdensity: Density, leaf: Array) -> int:
     """About how many times `sweep` calls its `update`."""
     locality = Locality.of(logdensity, leaf)
     return locality.structure.rounds if locality else leaf.size
@@ -135,7 +136,7 @@ def _colours(shared: list[np.ndarray], size: int) -> np.ndarray:
     return colour(size, np.column_stack(sparse.triu(reads.T @ reads, 1).nonzero()))
 
 
-def _by_priority(owners: list[Any], size: int, take_turn: Callable[..., Any], carry: Any) -> Any:
+def _by_priority(owners: list[Any], size: int, take_turn: Callable[..., Any], carry: PyTree) -> Any:
     """An entry goes once no neighbour that ranks above it waits (Jones and Plassmann 1993)."""
     # Distinct priorities in no order, so that no long queue forms. Each step here is one to one.
     priorities = jnp.arange(size + 1, dtype=np.uint32)

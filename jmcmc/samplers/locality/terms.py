@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jmcmc.samplers.locality.trace import Operation, Trace, Value
 from jmcmc.tracing.primitives import MOVES
@@ -79,7 +80,10 @@ def _is_linear(operation: Operation) -> bool:
 
 
 def _pull_back(
-    operation: Operation, arrays: dict[Value, Any], weights: dict[Value, jax.Array], dtype: Any
+    operation: Operation,
+    arrays: dict[Value, Any],
+    weights: dict[Value, jax.Array],
+    dtype: DTypeLike,
 ) -> dict[Value, jax.Array]:
     """The weights that an operation's varying inputs get from those of its outputs."""
     varying = list(dict.fromkeys(value for value in operation.inputs if value.varies))

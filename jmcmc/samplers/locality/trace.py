@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jmcmc.pytree import Array
 from jmcmc.tracing import jaxprs
 
 
@@ -27,7 +28,7 @@ class Value:
 
 
 class Operation(NamedTuple):
-    primitive: Any
+    primitive: core.Primitive
     params: dict[str, Any]
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
@@ -43,7 +44,7 @@ class Operation(NamedTuple):
 class Trace:
     """A function of some data and then one leaf. Calls are opened up, and repeats are shared."""
 
-    def __init__(self, closed: Any) -> None:
+    def __init__(self, closed: core.ClosedJaxpr) -> None:
         *data, leaf = closed.in_avals
         self.data = [Value(aval, varies=False, known=False) for aval in data]
         self.leaf = Value(leaf, varies=True, known=False)
@@ -72,7 +73,7 @@ class Trace:
             arrays.update(zip(operation.outputs, results, strict=True))
         return arrays
 
-    def _read(self, closed: Any, arguments: Iterable[Value]) -> tuple[Value, ...]:
+    def _read(self, closed: core.ClosedJaxpr, arguments: Iterable[Value]) -> tuple[Value, ...]:
         def literal(atom: core.Literal) -> Value:
             return self._constant(atom.aval, atom.val, np.asarray(atom.val).tobytes())
 
@@ -83,12 +84,12 @@ class Trace:
         constants = [self._constant(var.aval, array, id(array)) for var, array in pairs]
         return tuple(jaxprs.interpret(closed.jaxpr, [*constants, *arguments], literal, rule))
 
-    def _constant(self, aval: Any, array: Any, identity: Any) -> Value:
+    def _constant(self, aval: Any, array: Array, identity: Any) -> Value:
         value = self._seen.setdefault((aval, identity), Value(aval, varies=False, known=True))
         self._constants[value] = array
         return value
 
-    def _add(self, equation: Any, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+    def _add(self, equation: core.JaxprEqn, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
         primitive, params = equation.primitive, equation.params
         if not jaxprs.is_array_function(equation) and (called := jaxprs.callee(equation)):
             return self._read(called, inputs)

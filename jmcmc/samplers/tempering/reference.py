@@ -1,5 +1,6 @@
 """A distribution that can be drawn from exactly, which tempering leads to."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -32,10 +33,10 @@ class Reference(NamedTuple):
         return cls(*pair)
 
     def bind(self, position: PyTree) -> Self:
-        def draw(function: Any) -> Any:
+        def draw(function: Callable[..., PyTree]) -> Any:
             return lambda key: callbacks.conform(function(key), position, _DRAW)
 
-        def logdensity(function: Any) -> Any:
+        def logdensity(function: Callable[..., PyTree]) -> Any:
             return lambda x: scalar(function(x), _LOGDENSITY, x)
 
         return type(self)(

@@ -30,7 +30,7 @@ def with_numpy(closed: core.ClosedJaxpr) -> Callable[..., list[Any]] | None:
     return _function(closed, limit)
 
 
-def _function(closed: Any, limit: int) -> Callable[..., list[Any]] | None:
+def _function(closed: core.ClosedJaxpr, limit: int) -> Callable[..., list[Any]] | None:
     jaxpr, steps = closed.jaxpr, []
     for equation in jaxpr.eqns:
         if has_rule(equation) and all(var.aval.size <= limit for var in equation.outvars):
@@ -59,23 +59,23 @@ def _plain(function: Callable[..., Any], *options: str) -> Rule:
     return lambda equation, *operands: function(*operands, *map(equation.params.get, options))
 
 
-def _divide(equation: Any, x: Any, y: Any) -> Any:
+def _divide(equation: core.JaxprEqn, x: Any, y: Any) -> Any:
     return x / y if x.dtype.kind not in "iu" else (x - np.fmod(x, y)) // y
 
 
-def _round(equation: Any, x: Any) -> Any:
+def _round(equation: core.JaxprEqn, x: Any) -> Any:
     to_even = equation.params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN
     return np.rint(x) if to_even else np.trunc(x + np.copysign(0.5, x))
 
 
-def _convert(equation: Any, x: Any) -> Any:
+def _convert(equation: core.JaxprEqn, x: Any) -> Any:
     dtype = equation.params["new_dtype"]
     if x.dtype.kind == "f" and dtype.kind in "iu":  # XLA saturates, and makes NaN 0.
         return np.clip(np.nan_to_num(x.astype(float)), np.iinfo(dtype).min, np.iinfo(dtype).max)
     return x
 
 
-def _select(equation: Any, which: Any, *cases: Any) -> Any:
+def _select(equation: core.JaxprEqn, which: Any, *cases: Any) -> Any:
     return np.where(which, cases[1], cases[0]) if len(cases) == 2 else np.choose(which, cases)
 
 
@@ -104,19 +104,21 @@ def _pad(x: Any, filler: Any, config: Any) -> Any:
     return x
 
 
-def _window(equation: Any, x: Any, starts: Any) -> tuple[slice, ...]:
+def _window(equation: core.JaxprEqn, x: Any, starts: Any) -> tuple[slice, ...]:
     triples = zip(starts, window_of(equation), x.shape, strict=True)
     clamped = [(min(max(int(start), 0), length - size), size) for start, size, length in triples]
     return tuple(slice(start, start + size) for start, size in clamped)
 
 
-def _update_slice(equation: Any, x: Any, update: Any, *starts: Any) -> Any:
+def _update_slice(equation: core.JaxprEqn, x: Any, update: Any, *starts: Any) -> Any:
     result = np.array(x)
     result[_window(equation, x, starts)] = update
     return result
 
 
-def _places(equation: Any, x: Any, indices: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
+def _places(
+    equation: core.JaxprEqn, x: Any, indices: Any, shape: tuple[int, ...]
+) -> tuple[Any, Any]:
     """For each element of a gather's result, or of a scatter's update: its place in `x`, clamped,
     and whether its index was in range."""
     spans, collapsed, indexed, batched, batches = equation.params["dimension_numbers"]
@@ -143,7 +145,9 @@ def _gather(equation: Any, x: Any, indices: Any) -> Any:
     return np.where(inside, x[places], np.array(equation.params["fill_value"] or 0).astype(x.dtype))
 
 
-def _scatter(combine: np.ufunc | None, equation: Any, x: Any, indices: Any, update: Any) -> Any:
+def _scatter(
+    combine: np.ufunc | None, equation: core.JaxprEqn, x: Any, indices: Any, update: Any
+) -> Any:
     places, inside = _places(equation, x, indices, update.shape)
     result, places = np.array(x), tuple(place[inside] for place in places)
     if combine is None:
@@ -153,7 +157,7 @@ def _scatter(combine: np.ufunc | None, equation: Any, x: Any, indices: Any, upda
     return result
 
 
-def _cumulative(combine: np.ufunc, equation: Any, x: Any) -> Any:
+def _cumulative(combine: np.ufunc, equation: core.JaxprEqn, x: Any) -> Any:
     axis = equation.params["axis"]
     flipped = (axis,) * equation.params["reverse"]
     return np.flip(combine.accumulate(np.flip(x, flipped), axis), flipped)
@@ -164,7 +168,7 @@ def _reduce(combine: np.ufunc, equation: Any, x: Any) -> Any:
     return combine.reduce(x, equation.params["axes"]) if x.size else np.zeros(shape)
 
 
-def _sort(equation: Any, *arrays: Any) -> list[Any]:
+def _sort(equation: core.JaxprEqn, *arrays: Any) -> list[Any]:
     axis = equation.params["dimension"]
     order = np.lexsort(arrays[: equation.params["num_keys"]][::-1], axis)
     return [np.take_along_axis(x, order, axis) for x in arrays]
@@ -180,7 +184,7 @@ def _search_sorted(equation: Any, tables: Any, queries: Any) -> list[Any]:
     return [found]
 
 
-def _dot(equation: Any, x: Any, y: Any) -> Any:
+def _dot(equation: core.JaxprEqn, x: Any, y: Any) -> Any:
     summed, batched = equation.params["dimension_numbers"]
     left, right = list(range(x.ndim)), list(range(x.ndim, x.ndim + y.ndim))
     for own, other in zip((*summed[0], *batched[0]), (*summed[1], *batched[1]), strict=True):

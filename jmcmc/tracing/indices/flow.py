@@ -17,6 +17,7 @@ from jmcmc.pytree import Frozen, static
 from jmcmc.tracing import jaxprs
 from jmcmc.tracing.indices import evaluate
 from jmcmc.tracing.indices.sites import SCATTERS, SLICES, Path, Site
+from jmcmc.tracing.jaxprs import Atom
 from jmcmc.tracing.primitives import ELEMENTWISE, MOVES, REDUCTIONS
 
 # What a value is computed from, as bits.
@@ -50,7 +51,7 @@ class Fact(Frozen):
 
 
 def analyse(
-    jaxpr: Any,
+    jaxpr: core.Jaxpr,
     sites: dict[Path, Site],
     known: tuple[bool, ...],
     suspects: tuple[Path, ...] | None,
@@ -73,20 +74,26 @@ class _Flow:
         self.sites = sites
         self.numbers = {path: np.int32(_EXACT + 1 + n) for n, path in enumerate(suspects or ())}
 
-    def jaxpr(self, jaxpr: Any, inputs: Sequence[Fact], path: Path) -> tuple[list[Fact], Indices]:
+    def jaxpr(
+        self, jaxpr: core.Jaxpr, inputs: Sequence[Fact], path: Path
+    ) -> tuple[list[Fact], Indices]:
         indices: Indices = {}
 
-        def rule(number: int, equation: Any, given: list[Fact]) -> list[Fact]:
+        def rule(number: int, equation: core.JaxprEqn, given: list[Fact]) -> list[Fact]:
             results, found = self.equation(equation, given, (*path, number))
             indices.update(found)
             return results
 
         return jaxprs.interpret(jaxpr, inputs, lambda literal: Fact(literal.val), rule), indices
 
-    def call(self, closed: Any, inputs: Sequence[Fact], path: Path) -> tuple[list[Fact], Indices]:
+    def call(
+        self, closed: core.ClosedJaxpr, inputs: Sequence[Fact], path: Path
+    ) -> tuple[list[Fact], Indices]:
         return self.jaxpr(closed.jaxpr, [*map(_given, closed.consts), *inputs], path)
 
-    def equation(self, equation: Any, given: list[Fact], path: Path) -> tuple[list[Fact], Indices]:
+    def equation(
+        self, equation: core.JaxprEqn, given: list[Fact], path: Path
+    ) -> tuple[list[Fact], Indices]:
         name = equation.primitive.name
         if not jaxprs.is_array_function(equation) and (called := jaxprs.callee(equation)):
             return self.call(called, given, (*path, 0))
@@ -104,7 +111,7 @@ class _Flow:
             results = [results[0].replace(taint=_worst([results[0].taint, misread]))]
         return results, {path: columns} if columns else {}
 
-    def _operation(self, equation: Any, given: list[Fact]) -> list[Fact]:
+    def _operation(self, equation: core.JaxprEqn, given: list[Fact]) -> list[Fact]:
         name, shapes = equation.primitive.name, [_shape(var) for var in equation.outvars]
         facts = [Fact(sources=_sources(given))] * len(shapes)
         if all(fact.value is not None for fact in given) and evaluate.has_rule(equation):
@@ -120,7 +127,9 @@ class _Flow:
         marks = zip(facts, _zeros(equation, given), _taints(equation, given), strict=True)
         return [fact.replace(zero=zero, taint=taint) for fact, zero, taint in marks]
 
-    def _cond(self, equation: Any, given: list[Fact], path: Path) -> tuple[list[Fact], Indices]:
+    def _cond(
+        self, equation: core.JaxprEqn, given: list[Fact], path: Path
+    ) -> tuple[list[Fact], Indices]:
         branches = enumerate(equation.params["branches"])
         runs = [self.call(branch, given[1:], (*path, n)) for n, branch in branches]
         cases = zip(*(results for results, _ in runs), strict=True)
@@ -128,7 +137,9 @@ class _Flow:
         results = [_selected(given[0], *pair) for pair in zip(cases, shapes, strict=True)]
         return results, functools.reduce(operator.or_, (found for _, found in runs))
 
-    def _while(self, equation: Any, given: list[Fact], path: Path) -> tuple[list[Fact], Indices]:
+    def _while(
+        self, equation: core.JaxprEqn, given: list[Fact], path: Path
+    ) -> tuple[list[Fact], Indices]:
         """Only indices that are the same on every trip are known."""
         body, carries = equation.params["body_jaxpr"], len(equation.outvars)
         place = [inner.jaxpr for inner in jaxprs.inner_jaxprs(equation)].index(body.jaxpr)
@@ -137,7 +148,9 @@ class _Flow:
         results, indices = self.call(body, [*fixed, *carry], (*path, place))
         return [_either(*pair) for pair in zip(carry, results, strict=True)], indices
 
-    def _scan(self, equation: Any, given: list[Fact], path: Path) -> tuple[list[Fact], Indices]:
+    def _scan(
+        self, equation: core.JaxprEqn, given: list[Fact], path: Path
+    ) -> tuple[list[Fact], Indices]:
         body, length = equation.params["jaxpr"], equation.params["length"]
         order = slice(None, None, -1 if equation.params["reverse"] else 1)
         # What is scanned over, or stacked, has one more axis outside than inside.
@@ -183,7 +196,7 @@ def _given(array: Any) -> Fact:
     return Fact(array, sources=_INTEGER_DATA * (array.dtype.kind in "iu"))
 
 
-def _shape(atom: Any) -> tuple[int, ...]:
+def _shape(atom: Atom) -> tuple[int, ...]:
     return getattr(atom.aval, "shape", ())
 
 
@@ -269,7 +282,7 @@ def _columns(table: Fact, shape: tuple[int, ...]) -> list[Any]:
     return [jax.lax.index_in_dim(table.value, n, -1, keepdims=False) for n in range(shape[-1])]
 
 
-def _starts(equation: Any, given: list[Fact]) -> tuple[dict[int, Any], int]:
+def _starts(equation: core.JaxprEqn, given: list[Fact]) -> tuple[dict[int, Any], int]:
     """The known indices of a site, by axis, and their sources."""
     name = equation.primitive.name
     if name in SLICES:
@@ -282,7 +295,9 @@ def _starts(equation: Any, given: list[Fact]) -> tuple[dict[int, Any], int]:
     return wide, _sources(indices)
 
 
-def _misread(equation: Any, given: list[Fact], site: Site, columns: dict[int, Any]) -> Any:
+def _misread(
+    equation: core.JaxprEqn, given: list[Fact], site: Site, columns: dict[int, Any]
+) -> Any:
     """The elements of a site's result that an index out of range may have changed."""
     outside = [(x < 0) | (x > site.last_start(axis)) for axis, x in columns.items()]
     wrong, name = functools.reduce(operator.or_, outside), equation.primitive.name
@@ -329,7 +344,7 @@ def _masked(taint: Any, discarded: Any) -> Any:
     return jnp.where(discarded | ((taint < _EXACT) & jnp.any(discarded)), 0, taint)
 
 
-def _zeros(equation: Any, given: list[Fact]) -> list[Any]:
+def _zeros(equation: core.JaxprEqn, given: list[Fact]) -> list[Any]:
     name, count = equation.primitive.name, len(equation.outvars)
     if name in ("mul", "and") or name in _KEEP_ZEROS:
         factors = [x.zeros() for x in (given[:1] if name in _KEEP_ZEROS else given)]
@@ -340,7 +355,7 @@ def _zeros(equation: Any, given: list[Fact]) -> list[Any]:
     return [None] * count
 
 
-def _taints(equation: Any, given: list[Fact]) -> list[Any]:
+def _taints(equation: core.JaxprEqn, given: list[Fact]) -> list[Any]:
     name, taints = equation.primitive.name, [fact.taint for fact in given]
     shapes = [_shape(var) for var in equation.outvars]
     if all(taint is None for taint in taints):
@@ -364,7 +379,7 @@ def _taints(equation: Any, given: list[Fact]) -> list[Any]:
     return [_spread(anywhere, shape) for shape in shapes]
 
 
-def _contracted(equation: Any, taints: list[Any], masks: list[Any]) -> Any:
+def _contracted(equation: core.JaxprEqn, taints: list[Any], masks: list[Any]) -> Any:
     """The taint of a matrix product. A vector of weights may be a mask."""
     (summed, batched), sides = equation.params["dimension_numbers"], []
     ranks = [len(_shape(atom)) for atom in equation.invars]
@@ -383,7 +398,9 @@ def _contracted(equation: Any, taints: list[Any], masks: list[Any]) -> Any:
     return _worst(sides)
 
 
-def _moved(equation: Any, given: list[Fact], marks: list[Any], blank: Any) -> list[Any] | None:
+def _moved(
+    equation: core.JaxprEqn, given: list[Fact], marks: list[Any], blank: Any
+) -> list[Any] | None:
     """`marks` on a move's operands, copied as their elements are. `None` if that is not known."""
     name = equation.primitive.name
     count = MOVES[name] or len(given)

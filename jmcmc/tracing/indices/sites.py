@@ -114,7 +114,7 @@ def window_of(equation: core.JaxprEqn) -> tuple[int, ...]:
     )
 
 
-def _search(jaxpr: Any, path: Path, outer: tuple[Any, ...]) -> Iterator[tuple[Path, Site]]:
+def _search(jaxpr: core.Jaxpr, path: Path, outer: tuple[Any, ...]) -> Iterator[tuple[Path, Site]]:
     for number, equation in enumerate(jaxpr.eqns):
         if equation.primitive.name in ("gather", *SCATTERS, *SLICES):
             if site := _site(equation, (equation, *outer)):

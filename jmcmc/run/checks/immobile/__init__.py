@@ -12,6 +12,7 @@ unused.py       continuous entries that nothing reads
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +27,7 @@ from jmcmc.core.model import Model
 from jmcmc.core.sampler import moves
 from jmcmc.core.support import Bounded
 from jmcmc.core.target import Target
-from jmcmc.pytree import PyTree, is_traced, namespace
+from jmcmc.pytree import Array, PyTree, is_traced, namespace
 from jmcmc.results.sampler_statistics import SamplerStatistics
 from jmcmc.run.checks.immobile import ends, joint, neighbours, proof, unused
 from jmcmc.tracing.staging import Staged
@@ -97,7 +98,7 @@ def examine(
     return Findings(checks, is_unused)
 
 
-def _far_end(xp: Any, target: Target, states: PyTree) -> tuple[Check, ...]:
+def _far_end(xp: ModuleType, target: Target, states: PyTree) -> tuple[Check, ...]:
     near = ends.near_one_end(xp, target, states)
     if not (flags := [leaf.any() for leaf in jax.tree.leaves(near) if leaf.size]):
         return ()
@@ -106,7 +107,7 @@ def _far_end(xp: Any, target: Target, states: PyTree) -> tuple[Check, ...]:
     return (check("far end", DOUBTFUL, failed, entry=entry),)
 
 
-def _whole_leaf(xp: Any, target: Target, states: PyTree, constant: Any) -> Check:
+def _whole_leaf(xp: ModuleType, target: Target, states: PyTree, constant: Array) -> Check:
     """With no density to ask, the evidence is that other entries of the same leaf did change."""
     flags, first = [], 0
     for support, rows in target.leaves(states):
@@ -118,8 +119,8 @@ def _whole_leaf(xp: Any, target: Target, states: PyTree, constant: Any) -> Check
 
 
 def _drawn_whole(
-    xp: Any, kernel: Kernel, states: PyTree, sampler_statistics: SamplerStatistics
-) -> Any:
+    xp: ModuleType, kernel: Kernel, states: PyTree, sampler_statistics: SamplerStatistics
+) -> Array:
     """Which entries are in a path that is drawn exactly, as its proposals' acceptance shows."""
     exact: Any = False
     for (_, part), rates in zip(moves(kernel.sampler), sampler_statistics.acceptance, strict=True):
@@ -170,17 +171,17 @@ def _by_density(
     return _when(rare.any(), probe, passed)
 
 
-def _typical(xp: Any, odds: Any) -> Any:
+def _typical(xp: ModuleType, odds: Array) -> Array:
     """A low value over the states, since at any one the odds may be high by chance."""
     return xp.sort(odds, 0)[len(odds) // 4]
 
 
-def _first(topic: str, failed: Any, entries: Any) -> Check:
+def _first(topic: str, failed: Array, entries: Array) -> Check:
     entry = namespace(failed).asarray(entries)[failed.argmax()]
     return check(topic, DOUBTFUL, failed.any(), entry=entry)
 
 
-def _when(condition: Any, compute: Callable[[], Any], otherwise: Any) -> Any:
+def _when(condition: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
     """`compute()` or `otherwise`. Outside a trace, what is not needed is not compiled."""
     if is_traced(condition):
         return jax.lax.cond(condition, compute, lambda: jax.tree.map(jnp.asarray, otherwise))

@@ -1,5 +1,6 @@
 """Mass at the other end of an interval, as when an angle's mode lies across the seam at ±π."""
 
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ _REACH = 5.0
 _VALLEY, _MATTERS = 9.0, 7.0
 
 
-def near_one_end(xp: Any, target: Target, states: PyTree) -> list[Any]:
+def near_one_end(xp: ModuleType, target: Target, states: PyTree) -> list[Any]:
     """For each leaf between two bounds, which entries reach one and keep to its half."""
     flags: list[Any] = []
     for support, rows in target.leaves(states):

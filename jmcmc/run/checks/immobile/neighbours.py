@@ -10,7 +10,7 @@ import numpy as np
 
 from jmcmc.core.support import Countable, Integer
 from jmcmc.core.target import Target
-from jmcmc.pytree import PyTree, take
+from jmcmc.pytree import Array, PyTree, take
 
 STATES = 4
 _FURTHEST = 4
@@ -34,11 +34,11 @@ class Survey(NamedTuple):
     """
 
     entries: Any
-    rare: Any
+    rare: Array
     shift: Any
     odds: Any
-    isolated: Any
-    moves_jointly: Any
+    isolated: Array
+    moves_jointly: Array
 
 
 def countable(target: Target, position: PyTree) -> list[tuple[Any, Any]]:
