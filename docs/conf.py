@@ -31,10 +31,14 @@ toc_object_entries_show_parents = "hide"
 # A name goes under the longest of these that begins the name of its source module.
 SECTIONS = {
     "jmcmc.run": "Runs",
+    "jmcmc.results": "Runs",
     "jmcmc.core.support": "Supports",
     "jmcmc.bridges": "Densities from elsewhere",
     "jmcmc.core.blackbox": "Densities from elsewhere",
     "jmcmc.samplers": "Samplers",
+    "jmcmc.core.adapter": "Writing a sampler",
+    "jmcmc.core.check": "Writing a sampler",
+    "jmcmc.core.sampler": "Writing a sampler",
     "jmcmc.gradients": "Expectations and gradients",
     "jmcmc.markov": "Finite chains",
     "jmcmc.spins": "Spin samplers",
@@ -57,7 +61,9 @@ def entry(name: str, value: Any) -> str:
         return f".. data:: {name}\n{text}"
     if not inspect.isclass(value):
         return f".. autofunction:: {name}"
-    if jmcmc.Sampler in value.__mro__[1:] or issubclass(value, tuple | Exception):
+    if {jmcmc.Sampler, jmcmc.Adapter} & set(value.__mro__[1:]) or issubclass(
+        value, tuple | Exception
+    ):
         return f".. autoclass:: {name}"  # Its methods are those of its base.
     # Users make no class whose constructor is only a dataclass's list of fields.
     signature = "()" if value.__dataclass_params__.init else ""

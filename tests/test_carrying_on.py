@@ -81,3 +81,25 @@ def test_replace_takes_settings_as_the_constructor_does():
         made.replace(aceptance=0.9)
     with pytest.raises(ValueError, match="between 0 and 1"):
         made.replace(acceptance=2)
+
+
+def test_a_changed_setting_is_seen_under_jit():
+    first = sample(START, jm.Metropolis())
+    same, changed = jax.jit(lambda r: (sample(r, jm.Metropolis()), sample(r, jm.Slice())))(first)
+    assert (same.state.count == first.state.count + 200).all()
+    assert jax.tree.structure(same) == jax.tree.structure(first)
+    assert (changed.state.count > same.state.count).all()
+
+
+def test_tempered_keeps_its_tuning_beside_a_new_function():
+    def sampler(width):
+        def propose(key, x):
+            return x + width * jax.random.normal(key, x.shape)
+
+        return jm.Tempered(jm.Cycle(jm.Metropolis(), jm.Metropolis(propose=propose)), 3, scans=1)
+
+    first = sample(START, sampler(1e-4))
+    second = sample(first, sampler(1e4))
+    assert (second.state.count == first.state.count + 200).all()
+    assert_trees_equal(second.kernel.sampler.rows, first.kernel.sampler.rows)
+    assert second.acceptance["1 Metropolis"].mean() < 0.01 < first.acceptance["1 Metropolis"].mean()

@@ -75,7 +75,7 @@ def test_a_large_dense_metric_is_pieced_together_from_windows_shorter_than_it():
     assert result.info.steps.mean() < 20, "any other metric would need hundreds"
 
 
-def test_chains_far_up_an_exponential_wall_do_not_spoil_the_metric():
+def test_chains_far_out_in_an_exponential_tail_do_not_spoil_the_metric():
     rng = np.random.default_rng(0)
     x = rng.normal(0, 1.2, (40, 15))
     counts = rng.poisson(np.exp(rng.normal(0.5, 0.5, (40, 1)) + rng.normal(0.2, 0.2, (40, 1)) * x))
@@ -150,7 +150,7 @@ def test_an_empty_leaf_is_carried_along():
     assert_moments(result.draws["x"], 2, 1)
 
 
-def wall(x):
+def truncated(x):
     return jnp.where((x > 1).all(), -(x**2).sum() / 2, -np.inf)
 
 
@@ -169,7 +169,7 @@ def no_gradient(x):
 ABOVE, BELOW = np.exp(3) * 0.158655, 0.841345
 MISLEADING = {
     "box": (lambda x: jnp.where(((x > 1) & (x < 4)).all(), 0.0, -np.inf), 2.5, "Metropolis"),
-    "wall": (wall, 1.525135, "HMC"),
+    "truncated": (truncated, 1.525135, "HMC"),
     "step": (step, 0.241971 * (np.exp(3) - 1) / (ABOVE + BELOW), "HMC"),
     "stairs": (stairs, 2, "Metropolis"),
     "no gradient": (no_gradient, 2, "Metropolis"),

@@ -24,32 +24,33 @@ from jmcmc.diagnostics.backend import (
     dispatch,
     is_wide_integer,
 )
+from jmcmc.diagnostics.stored import Stored
 from jmcmc.pytree import on_host
 
 
 def rhat(draws: ArrayLike) -> Array:
     """Rank-normalised split R-hat: the larger of its bulk and folded forms. Aim for under 1.01."""
-    return _evaluate(_each_quantity(_rhat), draws)
+    return _evaluate(_each_quantity(Stored.rhat), draws)
 
 
 def ess_bulk(draws: ArrayLike) -> Array:
     """The effective sample size of the rank-normalised draws."""
-    return _evaluate(_each_quantity(_ess_bulk), draws)
+    return _evaluate(_each_quantity(Stored.ess_bulk), draws)
 
 
 def ess_tail(draws: ArrayLike) -> Array:
     """The smaller of the effective sample sizes of the 5% and the 95% quantile."""
-    return _evaluate(_each_quantity(_ess_tail), draws)
+    return _evaluate(_each_quantity(Stored.ess_tail), draws)
 
 
 def ess_mean(draws: ArrayLike) -> Array:
     """The effective sample size of the mean."""
-    return _evaluate(_each_quantity(_ess_mean), draws)
+    return _evaluate(_each_quantity(Stored.ess_mean), draws)
 
 
 def mcse(draws: ArrayLike) -> Array:
     """The Monte Carlo standard error of the mean."""
-    return _evaluate(_each_quantity(_mcse), draws)
+    return _evaluate(_each_quantity(Stored.mcse), draws)
 
 
 def nested_rhat(draws: ArrayLike, superchains: int | ArrayLike) -> Array:
@@ -91,42 +92,14 @@ def _evaluate(function: Callable[..., Array], draws: Any, *more: Array) -> Array
 
 
 @functools.cache  # The same function each time, so that jit finds its compiled program.
-def _each_quantity(formula: Formula) -> Formula:
+def _each_quantity(formula: Callable[[Stored], Array]) -> Formula:
     def of_rows(backend: Backend, rows: Array) -> Array:
         xp = backend.xp
         if rows.shape[-1] < series.FEWEST_DRAWS or not rows.size:
             return xp.full(len(rows), xp.nan, rows.dtype)
-        return xp.where(series.varies(xp, rows), formula(backend, rows), xp.nan)
+        return xp.where(series.varies(xp, rows), formula(Stored(backend, rows)), xp.nan)
 
     return lambda backend, draws: backend.by_quantity(of_rows, draws)
-
-
-def _rhat(backend: Backend, rows: Array) -> Array:
-    halves = series.split(backend.xp, rows)
-    return series.rank_rhat(backend, halves, *series.rank_normalize(backend, halves))
-
-
-def _ess_bulk(backend: Backend, rows: Array) -> Array:
-    scores, _ = series.rank_normalize(backend, series.split(backend.xp, rows))
-    return series.effective_size(backend, scores)
-
-
-def _ess_tail(backend: Backend, rows: Array) -> Array:
-    xp = backend.xp
-    halves = series.split(xp, rows)
-    indicators = series.tail_indicators(halves, xp.sort(series.flatten(rows)))
-    sizes = series.effective_size(backend, xp.stack(indicators))
-    return series.tail_size(xp, sizes, math.prod(halves.shape[1:]))
-
-
-def _ess_mean(backend: Backend, rows: Array) -> Array:
-    xp = backend.xp
-    return series.effective_size(backend, series.rescale(xp, series.split(xp, rows)))
-
-
-def _mcse(backend: Backend, rows: Array) -> Array:
-    scaled, unit = moments.standardize(backend.xp, series.flatten(rows))
-    return unit * backend.xp.sqrt(scaled.var(-1, ddof=1) / _ess_mean(backend, rows))
 
 
 def _nested_rhat(backend: Backend, draws: Array, groups: Array) -> Array:

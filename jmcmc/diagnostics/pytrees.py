@@ -148,11 +148,11 @@ def _joined(leaves: list[jax.Array], leading: int, dtype: DTypeLike) -> jax.Arra
 def compile_ahead(shape: tuple[int, int, int], dtype: DTypeLike, x64: bool, ranked: bool) -> Future:
     """Compile the statistics of (chain, draw, quantity) while other programs compile.
 
-    On an accelerator they take longer than the sampler does. On a CPU they compile nothing.
+    It is for accelerators, where they take longer to compile than the sampler does.
     """
 
     def on_zeros() -> None:
-        if jax.default_backend() != "cpu" and math.prod(shape) <= _JOINED_ON_ACCELERATOR:
+        if math.prod(shape) <= _JOINED_ON_ACCELERATOR:
             with jax.enable_x64(x64):
                 anchor = jnp.zeros(shape[::2], dtype) if shape[0] >= summary.MANY_CHAINS else None
                 summary.statistics(jnp.zeros(shape, dtype), anchor, ranked=ranked)

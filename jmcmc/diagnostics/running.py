@@ -15,6 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jmcmc.diagnostics import moments, series, summary
 from jmcmc.diagnostics.backend import Array, Backend, dispatch
 
+# Batch means need about 30 (Schmeiser 1982).
 _BATCHES = 32
 _CHAINS_AS_BATCHES = 256  # From here on the chains' own means give the error, to within 5%.
 

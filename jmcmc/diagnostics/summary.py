@@ -9,11 +9,13 @@ from jax.typing import ArrayLike
 
 from jmcmc.diagnostics import moments, series
 from jmcmc.diagnostics.backend import Array, Backend, as_draws, dispatch
+from jmcmc.diagnostics.stored import Stored
 
+# The groups that nested R-hat compares, each of two chains or more (Margossian and others 2024).
 SUPERCHAINS = 16
 MANY_CHAINS = 2 * SUPERCHAINS
-RANKED_VALUES = 2**16
-_FEWEST_RANKED_CHAINS = 4
+# Sixteen times a default run, in the four chains that Vehtari and others (2021) ask for.
+RANKED_VALUES, _FEWEST_RANKED_CHAINS = 2**16, 4
 # Ranking a value costs more than drawing it, so many chains share a budget between quantities.
 _RANKED_IN_ALL = 2**18
 _FEWEST_RANKED_VALUES = 2**12
@@ -154,9 +156,8 @@ def _without_ranks(backend: Backend, draws: Array, anchor: Array | None) -> Stat
         return whole
 
     def of_block(block: Array) -> tuple[Array, Array | None]:
-        halves = series.rescale(xp, series.split(xp, backend.rows(block)))
-        rhat = moments.scale_reduction(xp, *moments.mean_and_variance(backend, halves), count // 2)
-        return rhat, series.effective_size(backend, halves) if chains < MANY_CHAINS else None
+        stored = Stored(backend, backend.rows(block))
+        return stored.unranked_rhat(), stored.ess_mean() if chains < MANY_CHAINS else None
 
     rhat, size = backend.in_blocks(of_block, draws, 2)
     size = whole.ess_bulk if size is None else size
@@ -165,24 +166,16 @@ def _without_ranks(backend: Backend, draws: Array, anchor: Array | None) -> Stat
 
 def _from_ranks(backend: Backend, rows: Array) -> tuple[Array, ...]:
     """R-hat; sample sizes of the mean, the bulk and each tail; the tails' shape; quantiles."""
-    xp = backend.xp
-    _, chains, count = rows.shape
-    splittable = count >= series.FEWEST_DRAWS
-    parts = series.split(xp, rows) if splittable else rows
-    scores, ordered = series.rank_normalize(backend, parts)
+    xp, stored, (_, chains, count) = backend.xp, Stored(backend, rows), rows.shape
     unknown = xp.full(len(rows), xp.nan, rows.dtype)
-    rhat = series.rank_rhat(backend, parts, scores, ordered) if splittable else unknown
-    if parts.size < rows.size:
-        ordered = xp.sort(series.flatten(rows))
-
-    stack = xp.stack(
-        [series.rescale(xp, parts), scores, *series.tail_indicators(parts, ordered)], 1
-    )
+    # One transform serves the four series.
+    stack = xp.stack([stored.rescaled, stored.ranks[0], *stored.tail_indicators()], 1)
+    rhat, ordered = stored.rhat() if stored.is_long_enough else unknown, stored.ordered
     if chains >= MANY_CHAINS and count < _SHORT_CHAIN:
-        rejoined = stack.reshape(*stack.shape[:2], chains, math.prod(parts.shape[1:]) // chains)
+        rejoined = stack.reshape(*stack.shape[:2], chains, math.prod(stack.shape[2:]) // chains)
         means, variances = moments.mean_and_variance(backend, rejoined)
         sizes = moments.size_from_chain_means(xp, means, variances, count)
-    elif splittable:
+    elif stored.is_long_enough:
         sizes = series.effective_size(backend, stack)
     else:
         sizes = xp.stack([unknown] * 4, 1)

@@ -28,8 +28,10 @@ from jmcmc.samplers.permute import Permute
 from jmcmc.tracing import jaxprs
 from jmcmc.tracing.staging import Program
 
-_MOST_ENUMERATED = 4096
-_MOST_ENUMERATED_BY_CALLS = 8
+# Enumeration is exact, and takes an evaluation for each value. These bound a step's time, and are
+# not tuned. Each evaluation of a black box is a call to Python.
+_MOST_ENUMERATED, _MOST_ENUMERATED_BY_CALLS = 4096, 8
+# A walk in d dimensions takes about 3.3 d steps for an independent draw. This serves up to 16.
 _MOST_REPEATS = 64
 # A draw may repeat a random-walk step until it has cost about this many scalar operations.
 _DRAW_BUDGET = 10**6

@@ -118,7 +118,8 @@ def _run(
     if traced or is_quick or not where.leads:
         progress = False
     compiling = None
-    if store and not traced and folder is None and where.shards == 1:
+    in_memory = store and not traced and folder is None and where.shards == 1
+    if in_memory and jax.default_backend() != "cpu":
         size = setup.chains, draws, sum(leaf.size for leaf in jax.tree.leaves(plan.shape))
         how = float_dtype(plan.shape), jax.enable_x64.value, setup.ranked
         compiling = pytrees.compile_ahead(size, *how)

@@ -21,7 +21,7 @@ from jmcmc.run.state import Chains, place
 from jmcmc.tracing import fingerprint
 from jmcmc.tracing.staging import Staged, stage
 
-_DEFAULT_CHAINS = 4
+_DEFAULT_CHAINS = 4  # as in Stan
 _ENGINES = ("auto", "scan", "fused")
 # Starts are drawn as if at a step that no run reaches.
 _START_COUNT = 2**32 - 1

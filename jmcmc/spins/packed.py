@@ -138,8 +138,10 @@ class Packed(Form):
         sites = self._balances(words, colour, -(slope < 0).astype(np.uint32))
         if self.field is not None:
             balances, down = np.array(list(sites), slope.dtype), words[colour]
-            pull = 2 * self.beta * self.field
-            rises = jnp.concatenate([abs(slope) * balances + pull, abs(slope) * balances - pull])
+            field_gain = 2 * self.beta * self.field
+            rises = jnp.concatenate(
+                [abs(slope) * balances + field_gain, abs(slope) * balances - field_gain]
+            )
             kinds = [mask & side for side in (~down, down) for mask in sites.values()]
             return coins.toss(key, kinds, flip_chance(rule, rises), [])
         uphill = [balance for balance in sites if balance > 0]

@@ -131,7 +131,7 @@ def bowl(x):
         (lambda x, t: 1e6 + bowl(x) + jax.nn.elu(x - t).sum(), {"transport": True}, False),
     ],
 )
-def test_ledges(logdensity, options, moves):
+def test_discontinuities(logdensity, options, moves):
     assert search(jumps.density_jumps, 1, logdensity, **options) == moves
 
 

@@ -29,9 +29,9 @@ def test_the_default_run_finds_onsager_s_energy_and_compiles_once():
     np.testing.assert_array_equal(model.energy(result.state.position), result.draws[:, -1])
     np.testing.assert_allclose(result.logdensity, -0.3 * result.draws, rtol=1e-6)
 
-    programs, colder = draw._piece._cache_size(), Ising(SQUARE, 0.21, coupling=2)
+    programs, colder = draw._chunk._cache_size(), Ising(SQUARE, 0.21, coupling=2)
     result = jm.sample(KEY, colder, result, keep=colder.energy)
-    assert draw._piece._cache_size() == programs
+    assert draw._chunk._cache_size() == programs
     # Kaufman's (1949) solution for this torus. The infinite lattice has -1.226055.
     assert_within_error(result, 2 * -1.226637 * SQUARE.sites)
 

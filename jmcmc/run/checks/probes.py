@@ -13,6 +13,7 @@ from jmcmc.pytree import PyTree, take
 from jmcmc.results.result import Result
 from jmcmc.run.setup import Start
 
+# These only bound the time spent on a run that is already not ok.
 _MOST_PROBED = 16
 _DISTANCES = np.array([1e3, 1e6, 1e9])
 

@@ -27,6 +27,7 @@ from jmcmc.tracing.staging import Staged, calls_python
 
 MISTRANSLATED = "mistranslated"
 _DENSITY, _GRADIENT, _KEEP = "the log-density", "the log-density's gradient", "keep"
+# Enough for the share below to mean two chains.
 _MOST_CHAINS = 16
 # Rounding can upset an ill-conditioned function at a point or two, but not at many.
 _TOLERATED_SHARE = 0.1

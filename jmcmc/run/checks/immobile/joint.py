@@ -150,9 +150,9 @@ def _log_masses(
     signs = np.resize(np.array([1, -1], start.dtype), len(start))
 
     def improve(step: jax.Array, loop: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        best, height, slope, scale, rate, free = loop
+        best, height, gradient, scale, rate, free = loop
         trial = jnp.where(
-            step > 0, best + free * rate[:, None] * slope * scale**2, start - 3 * signs * sds
+            step > 0, best + free * rate[:, None] * gradient * scale**2, start - 3 * signs * sds
         )
         probe = signs * jnp.where(step > 0, free * scale, 6 * sds)
         values, gradients = evaluate(jnp.stack([trial, trial + probe], 1))
@@ -163,7 +163,9 @@ def _log_masses(
         measured = jnp.where(free & (measured > 0), measured, scale)
         better = values[:, 0] >= height - 0.01  # At the peak, rounding decides.
         kept = jax.vmap(select)(
-            better, (trial, values[:, 0], gradients[:, 0], measured), (best, height, slope, scale)
+            better,
+            (trial, values[:, 0], gradients[:, 0], measured),
+            (best, height, gradient, scale),
         )
         following = (*kept, jnp.where(better, 1, rate / 4).astype(rate.dtype), free)
         return select(step > 0, following, (*loop[:-1], differs))
