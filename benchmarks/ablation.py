@@ -53,7 +53,15 @@ RULES: dict[str, dict[str, Any]] = {
     "rescue": {"adaptation.rescue._NEGLIGIBLE_LOG_MASS": np.inf},
     "overdispersion": {"adaptation.rescue._OVERDISPERSION": 1.0},
     "extra starts": {"adaptation.extra_starts.STARTS": 1},
+    "one coordinate at a time": {"adaptation.random_walk._MOST_SEARCHED": 0},
+    "user's units": {
+        "adaptation.parameterisation.choose": lambda points, _: jnp.zeros(
+            points.free.shape[1], bool
+        )
+    },
 }
+# These are rules of `FittedMetropolis`, whose work is counted in evaluations of the density.
+WALK, WALK_RULES = "eight, no gradient", ("one coordinate at a time", "user's units")
 CALIBRATION = (
     *("1-d", "10-d", "100-d", "1,000-d", "10-d, 1 chain", "four supports", "funnel"),
     *("non-centred schools", "banana", "Student's t, 5 degrees", "log-normal", "two modes"),
@@ -107,6 +115,7 @@ def cases() -> list[tuple[str, str]]:
         *(("boundaries", name) for name in ("truncated", "discontinuous")),
         *(("eight", name) for name in models.NAMES),
         *(("eight, random starts", name) for name in models.NAMES),
+        *((WALK, name) for name in models.NAMES),
         *(("twenty", name) for name in from_posteriordb),
     ]
 
@@ -119,6 +128,8 @@ def load(group: str, name: str) -> targets.Case:
     if group == "twenty":
         return targets.Case(hard_models.posterior(name))
     model = models.posterior(name)
+    if group == WALK:
+        return targets.Case(model, {"sampler": jm.FittedMetropolis(), "thin": 5})
     return targets.Case(model if group == "eight" else _from_random_starts(model))
 
 
@@ -169,11 +180,15 @@ def study(group: str, name: str, rules: list[str], log: Path, references: Path |
     known = reference.path(references, name) if references and group == "twenty" else None
 
     def one_run(seed: int) -> tuple[Row, jm.Result]:
-        options = {"support": model.support, **case.options}
+        options = {"support": model.support, "sampler": CountedHMC(), **case.options}
         with model.precision():
-            result = sample(seed, model.logdensity, model.init, CountedHMC(), **options)
+            result = sample(seed, model.logdensity, model.init, **options)
         statistics = jax.device_get(result.statistics)
-        gradients = result.kernel.sampler.warmup_gradients + np.sum(result.info.steps, dtype=float)
+        gradients = np.sum(result.state.count, dtype=float)
+        if group != WALK:
+            gradients = result.kernel.sampler.warmup_gradients + np.sum(
+                result.info.steps, dtype=float
+            )
         return {
             "ess": float(np.nan_to_num(np.minimum(statistics.ess_bulk, statistics.ess_tail)).min()),
             "gradients": float(gradients),
@@ -183,7 +198,7 @@ def study(group: str, name: str, rules: list[str], log: Path, references: Path |
 
     for rule in dict.fromkeys([NONE, *rules]):
         done = _read(log).get((group, name), {})
-        if rule in done or (rule != NONE and not _can_act(rule, model, done.get(NONE))):
+        if rule in done or (rule != NONE and not _can_act(rule, group, model, done[NONE])):
             continue
         with without(rule):
             try:
@@ -194,16 +209,16 @@ def study(group: str, name: str, rules: list[str], log: Path, references: Path |
                 raise
             cost = first["gradients"] * result.kernel.target.cost
             seeds = len(done[NONE]) if done else int(np.clip(BUDGET // cost, 1, MOST_SEEDS))
-            first["repeats"] = result.kernel.sampler.repeats is not None
+            first["repeats"] = getattr(result.kernel.sampler, "repeats", None) is not None
             runs = [first, *(one_run(seed)[0] for seed in range(1, seeds))]
         with log.open("a") as file:
             print(json.dumps({"group": group, "name": name, "rule": rule, "runs": runs}), file=file)
 
 
-def _can_act(rule: str, model: models.Model, runs: list[Row]) -> bool:
+def _can_act(rule: str, group: str, model: models.Model, runs: list[Row]) -> bool:
     starts = callable(model.init)
     acts = {"repeats": runs[0]["repeats"], "extra starts": starts, "overdispersion": not starts}
-    return acts.get(rule, True)
+    return (rule in WALK_RULES) == (group == WALK) and acts.get(rule, True)
 
 
 def _is_right(model: models.Model, known: Path | None, result: jm.Result) -> bool:
