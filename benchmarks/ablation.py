@@ -166,7 +166,12 @@ def without(rule: str) -> Iterator[None]:
     with contextlib.ExitStack() as patches:
         for name, value in RULES[rule].items():
             patches.enter_context(mock.patch(f"jmcmc.{name}", value))
+        # JAX would reuse its traces of these two.
         warmup._run_windows.clear_cache()
+        patches.callback(warmup._run_windows.clear_cache)
+        patches.enter_context(
+            mock.patch.object(warmup, "_one_row", functools.partial(warmup._one_row))
+        )
         if rule == "retries":  # The only rule that acts in the draws' own program.
             draw._chunk.clear_cache()
             patches.callback(draw._chunk.clear_cache)
