@@ -208,3 +208,17 @@ def test_nuts_sees_a_turn_between_subtrees():
 
     # An orbit takes 63 steps of 0.1, and half of one is a U-turn.
     assert max(map(steps, (0.09, 0.1, 0.11))) <= 63
+
+
+@pytest.mark.parametrize("other, advice", [([4, -1], "label switching"), ([4, 7], "jm.Tempered")])
+def test_label_switching_is_told_from_true_modes(other, advice):
+    modes = np.array([[-1, 4], other], np.float32)
+
+    def logdensity(p):
+        return jax.nn.logsumexp(-(((p["means"] - modes) / 0.3) ** 2).sum(1) / 2) - p["a"] ** 2
+
+    def init(key):
+        return {"a": 0.0, "means": jnp.asarray(modes)[jax.random.bernoulli(key).astype(int)]}
+
+    said = " ".join(doubtful(key(), logdensity, init, chains=8, draws=200).problems)
+    assert advice in said and ("label switching" in said) != ("jm.Tempered" in said)

@@ -7,6 +7,7 @@ import pytest
 from jax.scipy import stats
 
 import jmcmc as jm
+from jmcmc.tracing.nan_gradients import dropping_nan_terms
 from tests.checks import assert_moments, doubtful, key
 
 
@@ -21,12 +22,41 @@ def test_a_start_with_no_finite_density_is_an_error():
 
 
 @pytest.mark.parametrize("sampler", [None, jm.Gibbs({"a": jm.Slice(), ("b", "c"): jm.NUTS()})])
-def test_a_nan_gradient_at_the_start_names_its_leaf(sampler):
+def test_a_start_with_no_gradient_is_left_behind(sampler):
     def logdensity(p):
         return -(p["a"] ** 2) - jnp.sqrt(p["b"] ** 2) - p["c"] ** 2
 
+    start = {"a": 0.0, "b": 0.0, "c": 0.0}
+    assert_moments(doubtful(key(), logdensity, start, sampler, draws=8000).draws["b"], 0, 2**0.5)
     with pytest.raises(ValueError, match=r"gradient that is not finite, in b,"):
-        jm.sample(key(), logdensity, {"a": 0.0, "b": 0.0, "c": 0.0}, sampler)
+        jm.kernel(logdensity, jm.HMC(0.1, 3)).init(start)
+
+
+TRIALS = np.arange(12.0)
+SHOCKED = (np.random.default_rng(0).random((40, 12)) < 0.8**TRIALS).astype(float)
+
+
+def learning(p):
+    """At the first trial a shock is certain, where JAX's gradient is NaN."""
+    return stats.bernoulli.logpmf(SHOCKED, p**TRIALS).sum()
+
+
+def test_nan_from_a_branch_that_is_not_taken_is_left_out_of_the_gradient():
+    def without_that_branch(p):
+        return stats.bernoulli.logpmf(SHOCKED[:, 1:], p ** TRIALS[1:]).sum()
+
+    assert np.isnan(jax.grad(learning)(0.7))
+    exact = float(jax.grad(without_that_branch)(0.7))
+    assert jax.grad(dropping_nan_terms(learning))(0.7) == pytest.approx(exact, rel=1e-5)
+
+    grid = np.linspace(0.6, 0.95, 2000)
+    weights = jax.nn.softmax(jax.vmap(learning)(grid))
+    mean = weights @ grid
+    result = jm.sample(key(), learning, 0.5, support=jm.interval(0, 1))
+    assert_moments(result.draws, mean, (weights @ (grid - mean) ** 2) ** 0.5)
+    assert result.ess > 1500, "with no force at all it would be a random walk"
+    assert jax.jit(lambda earlier: jm.sample(key(1), learning, earlier))(result).ok
+    assert np.isfinite(result.kernel.init(0.5).cache.gradient).all()
 
 
 @pytest.mark.parametrize("sampler", [None, jm.Metropolis(), jm.Slice()])

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jmcmc.bridges.circle import Circle
 from jmcmc.core import random
+from jmcmc.core.support import Bounded
 from jmcmc.core.target import Target, float_dtype
 from jmcmc.pytree import PyTree, is_float, is_traced, select, take
 from jmcmc.tracing.staging import Staged, stage
@@ -20,8 +21,9 @@ _USUAL_ATTEMPTS, _ATTEMPTS = 20, 400
 _BOXES_PER_DOUBLING = 20
 # A point is drawn in towards the centre if that raises its log-density by more than `_CLIFF`.
 # Warm-up may never climb from there. Points keep their directions, and so still lie apart.
-_REACHES = np.array([1, 0.5, 0.25], np.float32)
-_CLIFF = 1000.0
+# The last candidate takes no notice of bounds that are over `_HUGE` apart.
+_REACHES = np.array([1, 0.5, 0.25, 1], np.float32)
+_CLIFF, _HUGE = 1000.0, 1000.0
 # If the data hold NaN or infinity, one attempt in so many repeats the last with those filled in.
 _ATTEMPTS_PER_PROBE = 11
 
@@ -67,14 +69,15 @@ def _search(
             number, tried = number - is_probe, select(is_probe, filled, target)
         box = jnp.where(number < _ATTEMPTS, jnp.maximum(number - _USUAL_ATTEMPTS, 0), 0)
 
-        def candidate(reach: jax.Array) -> tuple[PyTree, jax.Array]:
-            coordinates = _in_box(target, like, random.fold(key, number), box, reach)
+        def candidate(index: jax.Array) -> tuple[PyTree, jax.Array]:
+            reach, is_last = jnp.asarray(_REACHES)[index], index == len(_REACHES) - 1
+            coordinates = _in_box(target, like, random.fold(key, number), box, reach, is_last)
             position, _ = target.constrain(coordinates, like)
             if repair is not None:
                 position = repair(random.fold(key, number, 1), position)
             return position, _height(tried, position)
 
-        positions, heights = jax.lax.map(candidate, _REACHES)
+        positions, heights = jax.lax.map(candidate, jnp.arange(len(_REACHES)))
         chosen = jnp.argmax(heights >= heights.max() - _CLIFF)
         return loop[0] + 1, heights[chosen] > -np.inf, take(positions, chosen)
 
@@ -101,7 +104,14 @@ def _with_finite_data(target: Target) -> Target | None:
     return target.replace(logdensity=target.logdensity.replace(data=new))
 
 
-def _in_box(target: Target, like: PyTree, key: jax.Array, box: Any, reach: Any) -> jax.Array:
+def _in_box(
+    target: Target,
+    like: PyTree,
+    key: jax.Array,
+    box: jax.Array,
+    reach: jax.Array,
+    near_zero: jax.Array,
+) -> jax.Array:
     radius = reach * _RADIUS * 2 ** (jnp.where(box % 2, box, -box) / _BOXES_PER_DOUBLING)
     dtype = float_dtype(like)
     parts = []
@@ -110,6 +120,9 @@ def _in_box(target: Target, like: PyTree, key: jax.Array, box: Any, reach: Any) 
         uniform = random.uniform(key, support.free_shape(leaf.shape), dtype, number)
         if isinstance(support, Circle):
             part = reach * jax.scipy.special.logit(uniform)  # All the way round.
+        elif isinstance(support, Bounded):
+            part = radius * (2 * uniform - 1)
+            part = jnp.where(near_zero, _without_huge_bounds(support, part.astype(dtype)), part)
         elif not support.is_discrete or support.low is None:
             part = radius * (2 * uniform - 1)
         elif support.high is None:
@@ -123,12 +136,23 @@ def _in_box(target: Target, like: PyTree, key: jax.Array, box: Any, reach: Any) 
     return jnp.concatenate(parts)
 
 
+def _without_huge_bounds(support: Bounded, z: jax.Array) -> jax.Array:
+    """The coordinates of the value that `z` would stand for, were its huge bounds infinite.
+
+    A bound such as 1e10 is meant as none, and the middle of its interval is no place to start.
+    """
+    low = -np.inf if support.low is None else support.low
+    high = np.inf if support.high is None else support.high
+    value = jnp.where(low > -_HUGE, low + jnp.exp(z), jnp.where(high < _HUGE, high - jnp.exp(z), z))
+    return jnp.where(high - low > _HUGE, support.unconstrain(value.astype(z.dtype)), z)
+
+
 def _height(target: Target, position: PyTree) -> jax.Array:
     """The log-density, or minus infinity where a chain could not start."""
     try:
         value, gradient = jax.value_and_grad(target, allow_int=True)(position)
     except (TypeError, ValueError, NotImplementedError):
         value, gradient = target(position), None  # It has no gradient, so no sampler will ask.
-    slopes = [leaf for leaf in jax.tree.leaves(gradient) if leaf.dtype != jax.dtypes.float0]
-    finite = [jnp.isfinite(array).all() for array in (value, *slopes)]
+    gradients = [leaf for leaf in jax.tree.leaves(gradient) if leaf.dtype != jax.dtypes.float0]
+    finite = [jnp.isfinite(array).all() for array in (value, *gradients)]
     return jnp.where(target.contains(position) & jnp.stack(finite).all(), value, -np.inf)

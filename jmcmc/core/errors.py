@@ -19,5 +19,9 @@ class StartError(SamplingError, ValueError):
     """Sampling cannot begin at `init`. The argument or the model may be at fault."""
 
 
+class GradientStartError(StartError):
+    """Only the gradient is at fault, and not through NaN in the data."""
+
+
 class CheckpointError(SamplingError, ValueError):
     """A checkpoint folder cannot be used. Nothing in it has been changed."""

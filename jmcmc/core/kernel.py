@@ -85,6 +85,7 @@ class Kernel(Frozen):
         support = resolve_support(declared, position)
         position = promote(self.sampler, Target(None, support), fit_dtypes(support, position))
         target = bind_target(self.target.logdensity, resolve_support(declared, position), position)
+        target = target.replace(drops_nan=self.target.drops_nan)
         return self.replace(target=target).with_sampler(self.sampler, position), position
 
     def with_sampler(self, sampler: Sampler, position: PyTree) -> "Kernel":
@@ -101,6 +102,13 @@ class Kernel(Frozen):
             lambda k, key, x: k.advance(key, k.start(x)), trial, random.example(), position
         )
         return kernel.replace(signature=(traced.program, *map(digest, traced.data)))
+
+    def dropping_nan(self) -> "Kernel":
+        """This kernel, with the terms that are not finite left out of its gradient.
+
+        :meta private:
+        """
+        return self.replace(target=self.target.replace(drops_nan=True))
 
     def tuned(self, adapter: Adapter) -> "Kernel":
         """This kernel, with what `adapter` has learned filled in.

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jmcmc.core.blackbox import boxes_in
-from jmcmc.core.errors import StartError
+from jmcmc.core.errors import GradientStartError, StartError
 from jmcmc.core.state import Fault, State
 from jmcmc.core.target import Target
 from jmcmc.pytree import Array, PyTree, describe, is_float, is_traced, leaf_names, take
@@ -16,7 +16,7 @@ _MOST_LEAVES_TRIED = 16
 _NAN_BRANCH = (
     "A branch that is not taken can do that: in a jnp.where, or in a library's log-density at a "
     "probability of exactly 0 or 1. Keep such values out of that branch, start elsewhere, or use "
-    "a sampler with no gradient, such as jm.Metropolis()."
+    "a kernel from jm.warmup, which leaves such terms out of the gradient."
 )
 _UNMASKED = " Masking the terms afterwards, as nansum and jnp.where do, leaves NaN in the gradient."
 
@@ -44,7 +44,7 @@ def check_start(target: Target, position: PyTree, state: State, chain: int | Non
             if names
             else None
         )
-        raise StartError(
+        raise (StartError if remedy else GradientStartError)(
             f"{start} has a gradient that is not finite, in {', '.join(names) or 'its coordinates'}"
             f", at {describe(position)}. " + (remedy + _UNMASKED if remedy else _NAN_BRANCH)
         )

@@ -13,6 +13,7 @@ from jmcmc.core import support as supports
 from jmcmc.core.model import Model
 from jmcmc.core.support import Support
 from jmcmc.pytree import Array, Frozen, PyTree, computed_once, is_float, leaf_names, select, static
+from jmcmc.tracing.nan_gradients import dropping_nan_terms
 from jmcmc.tracing.staging import Staged, stage_logdensity
 
 
@@ -37,6 +38,7 @@ class Target(Frozen):
     """What a sampler samples: all of the user's density, or one block's conditional.
 
     `support` has the position's structure. `embed` puts a block's value into the whole position.
+    `drops_nan` has `value_and_gradient` leave out the terms of the gradient that are not finite.
     """
 
     logdensity: Any
@@ -44,6 +46,7 @@ class Target(Frozen):
     embed: Callable[[PyTree], PyTree] | None = static(None)
     cost: int = static(0)
     name: str = static("x")
+    drops_nan: bool = static(False)
 
     def __call__(self, position: PyTree) -> Any:
         """The log-density in the user's units, or `None` if the user gave none."""
@@ -60,7 +63,9 @@ class Target(Frozen):
     def conditional(self, put: Callable[[PyTree], PyTree], support: PyTree) -> "Target":
         """The target of a block, which `put` makes into a position of this one."""
         logdensity = None if self.logdensity is None else lambda value: self(put(value))
-        return Target(logdensity, support, lambda value: self.whole(put(value)), self.cost)
+        return self.replace(
+            logdensity=logdensity, support=support, embed=lambda x: self.whole(put(x)), name="x"
+        )
 
     def entry(self, position: PyTree, number: int, index: jax.Array) -> "Block":
         """The block of one scalar: entry `index` of leaf `number`, flattened."""
@@ -147,7 +152,8 @@ class Target(Frozen):
             point = self.point(coordinates, current)
             return point.logdensity + point.log_jacobian, point._replace(position=None)
 
-        return jax.grad(logdensity, has_aux=True)(coordinates)[::-1]
+        function = dropping_nan_terms(logdensity) if self.drops_nan else logdensity
+        return jax.grad(function, has_aux=True)(coordinates)[::-1]
 
     def locate(self, position: PyTree, logdensity: jax.Array) -> Point:
         """The point of a position whose log-density is known."""

@@ -74,7 +74,7 @@ class Estimate(Frozen):
         """
         # What differs from one call to the next, or is large, is left out of the structure.
         kernel = result.kernel.replace(signature=None)
-        kernel = kernel.replace(target=type(kernel.target)(None, kernel.target.support))
+        kernel = kernel.replace(target=kernel.target.replace(logdensity=None, cost=0))
         run = result.replace(draws=None, info=None, logdensity=None, kernel=kernel, draw_count=0)
         records = pack((result.checks, result.sampler_statistics, np.int32(result.draw_count)))
         run = run.replace(checks=None, sampler_statistics=None)

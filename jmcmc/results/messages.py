@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from jmcmc.core.check import Check
-from jmcmc.core.sampler import Sampler, moves
-from jmcmc.pytree import describe, entry_name, take
+from jmcmc.core.sampler import moves
+from jmcmc.pytree import describe, entry_name, leaf_names, take
 from jmcmc.tracing.no_gradients import stop_gradients
 
 if TYPE_CHECKING:
@@ -15,10 +15,13 @@ if TYPE_CHECKING:
 
 _FLOAT64 = 'use float64, with jax.config.update("jax_enable_x64", True)'
 _IMPROPER = "The target looks improper: give it a proper prior, or bounds with support=."
+# Chains in one mode have means well within this many of their own sds of each other.
+_SAME_MODE_SDS = 2
 _SENTENCES = {
     "BAD_START": (
         "Chain {chain} started off its support, or where the log-density or its gradient is not "
-        "finite. Check init and the data. Outside jit and vmap, the error says more."
+        "finite. Check init and the data. Outside jit and vmap the error says more, and NaN from a "
+        "branch that is not taken is dropped from the gradient. A traced call can carry that on."
     ),
     "INFINITE": (
         "{move} met a log-density or log ratio of +inf in chain {chain}. Look for a pole or an "
@@ -155,13 +158,43 @@ _SENTENCES = {
 }
 
 
-def _across_modes(sampler: Sampler) -> str:
+def _across_modes(result: "Result", quantity: int | None) -> str:
     """Advice that this sampler can take."""
-    if sampler.traits().tempered:
+    traits = result.kernel.sampler.traits()
+    if quantity is not None and (name := _switched_labels(result, quantity)):
+        return (
+            f"note that the chains hold the same values of {name} in different orders. That is "
+            "label switching: order the components, as with support=jm.ordered, or record only "
+            "what does not depend on their order, with keep="
+        )
+    if traits.tempered:
         return "give jm.Tempered more rungs or a reference, or warm up for longer"
-    if sampler.traits().reads_density:
+    if traits.reads_density:
         return "sample with jm.Tempered"
     return "add a move that jumps between them"
+
+
+def _switched_labels(result: "Result", quantity: int) -> str | None:
+    """The leaf of `quantity`, if its chains' means are far apart, but agree once sorted."""
+    shape, stats = result.draw_shape, jax.device_get(result.statistics)
+    ends = np.cumsum([leaf.size for leaf in shape.leaves])
+    number = int(np.searchsorted(ends, quantity, "right"))
+    leaf = shape.leaves[number]
+    means, sds = (
+        rows[:, ends[number] - leaf.size : ends[number]].reshape(-1, *leaf.shape)
+        for rows in (stats.chain_mean, stats.chain_sd)
+    )
+
+    def agree(means: np.ndarray, sds: np.ndarray) -> bool:
+        return bool((np.ptp(means, axis=0) <= _SAME_MODE_SDS * sds.max(0)).all())
+
+    for axis in range(1, means.ndim):
+        order = means.argsort(axis)
+        if not agree(means, sds) and agree(
+            *(np.take_along_axis(x, order, axis) for x in (means, sds))
+        ):
+            return leaf_names(shape.tree())[number]
+    return None
 
 
 def sentence(check: Check, result: "Result") -> str:
@@ -172,8 +205,9 @@ def sentence(check: Check, result: "Result") -> str:
     position = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), result.state.position
     )
-    if "quantity" in details:
-        details["quantity"] = entry_name(result.draw_shape.tree(), details["quantity"])
+    quantity = details.get("quantity")
+    if quantity is not None:
+        details["quantity"] = entry_name(result.draw_shape.tree(), quantity)
     if "entry" in details:
         details["entry"] = entry_name(position, details["entry"])
     if "move" in details:
@@ -183,7 +217,7 @@ def sentence(check: Check, result: "Result") -> str:
     if "tail" in details:
         details["part"] = "tail" if details["tail"] else "bulk"
     if check.topic in ("unmixed", "stuck", "apart", "far end"):
-        details["across_modes"] = _across_modes(result.kernel.sampler)
+        details["across_modes"] = _across_modes(result, quantity)
     details["block"] = f" of block {check.block}" if check.block else ""
     details["witness"] = ""
     if check.topic == "NAN_PROPOSAL" and result.sampler_statistics.before_nan:

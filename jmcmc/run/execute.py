@@ -14,7 +14,7 @@ from jmcmc import engines
 from jmcmc.core import blackbox, settings
 from jmcmc.core.callbacks import require_callable
 from jmcmc.core.check import INVALID
-from jmcmc.core.errors import SamplingError, SamplingWarning
+from jmcmc.core.errors import GradientStartError, SamplingError, SamplingWarning
 from jmcmc.core.target import float_dtype
 from jmcmc.diagnostics import pytrees
 from jmcmc.engines import Engine
@@ -74,7 +74,13 @@ def run(
     def on(engine: str) -> Result:
         with blackbox.watching(boxes) as watch:
             body = functools.partial(_run, setup._replace(engine=engine), options, watch)
-            result = without_gradients(body, start, record)
+            try:
+                result = without_gradients(body, start, record)
+            except GradientStartError:
+                # Leapfrog is right under any force. This one is slower, so it comes second.
+                result = without_gradients(
+                    body, start._replace(kernel=start.kernel.dropping_nan()), record
+                )
         # Under `grad` alone the verdicts are known, and must still raise or warn.
         return result.replace(checks=stop_gradients(result.checks))
 

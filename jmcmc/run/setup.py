@@ -129,6 +129,8 @@ def prepare(
         declared = resolve_support(support, example)
         refuse_undeclared(declared, fit_dtypes(declared, example))
     kernel, example = unbound(logdensity, sampler or _Choice(), support).bind(example)
+    if carries_on and earlier.kernel.target.drops_nan:
+        kernel = kernel.dropping_nan()
     if sampler is None:
         sampler = default_sampler(kernel.target, example)
         kernel = kernel.with_sampler(sampler, example)

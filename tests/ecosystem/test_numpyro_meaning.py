@@ -202,3 +202,26 @@ def test_the_search_for_a_start_ends_early_if_the_data_are_to_blame(bad):
     start = jax.block_until_ready(init(key()))
     jax.effects_barrier()
     assert 0 < len(evaluations) < 50 and not np.isfinite(logdensity(start))
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        dist.TruncatedNormal(1, 2, low=0, high=1e10),
+        dist.TruncatedNormal(1, 2, low=-1e10, high=1e10),
+        dist.TruncatedNormal(1, 2, low=-1e8),
+    ],
+    ids=["above", "both ways", "below"],
+)
+def test_a_huge_bound_is_no_place_to_start(prior):
+    times = np.linspace(0, 2, 9)
+
+    def model():
+        sample("y", dist.Normal(jnp.exp(-sample("rate", prior) * times), 0.1), obs=np.exp(-times))
+
+    logdensity, init, support = jm.from_numpyro(model)
+    assert (abs(jax.vmap(init)(jax.random.split(key(), 50))["rate"]) < 10).all()
+    grid = np.linspace(0.3, 3, 1000)
+    weights = jax.nn.softmax(jax.vmap(logdensity)({"rate": grid}))
+    result = jm.sample(key(), logdensity, init, support=support)
+    assert_mean(result.draws["rate"], weights @ grid, 0.02)
