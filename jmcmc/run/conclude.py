@@ -11,12 +11,15 @@ from jmcmc.core.state import Fault
 from jmcmc.diagnostics import pytrees
 from jmcmc.pytree import PyTree, is_float, is_traced
 from jmcmc.results.result import DrawShape, Result
+from jmcmc.run import stopping
 from jmcmc.run.checks import assess, immobile, probes, selfcheck
 from jmcmc.run.checks.evidence import Evidence
 from jmcmc.run.plan import Plan
 from jmcmc.run.setup import Setup
 from jmcmc.run.state import RunState
 from jmcmc.run.storage.memory import first
+
+INTERRUPTED = "interrupted"
 
 
 def result(
@@ -53,7 +56,9 @@ def result(
     checks = assess(evidence, selfcheck.checks(setup.start, kernel, state, keep) + findings.checks)
     if count < plan.draws:
         text = f"The run was interrupted after {count:,} of {plan.draws:,} draws."
-        checks = (stated("interrupted", DOUBTFUL, text), *checks)
+        checks = (stated(INTERRUPTED, DOUBTFUL, text), *checks)
+    elif plan.ess:
+        checks = (*checks, stopping.reached(statistics, plan.ess, count))
     checked = _result(state, kernel, records, count, plan, statistics, checks)
     checked = checked.replace(keep=keep, request=setup.request)
     if is_traced(checks):

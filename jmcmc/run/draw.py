@@ -56,12 +56,12 @@ class Drawing:
         waits_on_launches = is_small and jax.default_backend() != "cpu"
         self.unroll = UNROLL if setup.engine == "scan" and waits_on_launches else 1
 
-    def stages(self, done: int) -> list[tuple[int, int, int]]:
-        """Those that follow the first `done` draws."""
-        firsts = range(done, self.plan.draws, self.capacity)
-        return [(first, min(first + self.capacity, self.plan.draws), 0) for first in firsts]
+    def stages(self, done: int, planned: int) -> list[tuple[int, int, int]]:
+        """Those that lead from `done` draws to `planned`."""
+        firsts = range(done, planned, self.capacity)
+        return [(first, min(first + self.capacity, planned), 0) for first in firsts]
 
-    def advance(self, state: RunState, stage: Stage) -> tuple[RunState, PyTree]:
+    def advance(self, planned: int, state: RunState, stage: Stage) -> tuple[RunState, PyTree]:
         """The state after a chunk, and its records if they are to be stored."""
         devices, plan, running = self.devices, self.plan, state.running
         count = namespace(stage).asarray(stage.last - stage.first, np.int32)
@@ -69,7 +69,7 @@ class Drawing:
         how = self.capacity, plan.store, self.unroll, self.setup.engine, devices.mesh
         carry, records, kept, engine = devices.fetch(_chunk(*self.shared, *carry, count, *how))
         if running is not None and not is_traced(stage):
-            running = sums.resize(running, _horizon(int(stage.last), plan.draws))
+            running = sums.resize(running, _horizon(int(stage.last), planned))
         if running is not None and not self.watch.has_failed(carry):
             running = absorb(running, records, count)
         state = state._replace(

@@ -23,7 +23,7 @@ from jmcmc.results.result import Result
 from jmcmc.run import conclude, devices, packing
 from jmcmc.run.checks import selfcheck
 from jmcmc.run.loop import Monitor, run_chains
-from jmcmc.run.plan import make_plan
+from jmcmc.run.plan import MOST_STEPS, make_plan
 from jmcmc.run.progress import Interrupted, Interruption, bar
 from jmcmc.run.setup import Setup, Start
 from jmcmc.run.storage.checkpoint import saving
@@ -38,6 +38,7 @@ class _Options(NamedTuple):
     """How to record and watch a run. `decode` turns its result into the user's."""
 
     draws: int
+    ess: int | None
     thin: int
     store: bool
     progress: bool | None
@@ -54,11 +55,15 @@ def run(
     store: bool = True,
     progress: bool | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    ess: int | None = None,
 ) -> Result:
     """The checked result of a run. Raises if it is invalid and that can be known."""
     folder = None if checkpoint is None else as_folder(checkpoint)
     draws, thin = settings.whole(draws, "draws"), settings.whole(thin, "thin")
-    if setup.warmup + draws * thin >= 2**32 - 1:
+    if ess is not None:
+        ess = settings.whole(ess, "ess")
+        draws = max(draws, -(-ess // setup.chains))
+    if setup.warmup + draws * thin > MOST_STEPS:
         raise ValueError(f"A chain takes under 2**32 steps, but got {draws * thin}. Add chains.")
     if keep is not None:
         require_callable(keep, "keep")
@@ -68,7 +73,7 @@ def run(
     )
     # Under a trace the calls come later, and a black box's failure is raised through XLA.
     boxes = set() if is_deferred((start, record)) else blackbox.boxes_in(start.kernel)
-    options = _Options(draws, thin, store, progress, folder, Interruption(), decode)
+    options = _Options(draws, ess, thin, store, progress, folder, Interruption(), decode)
     caches.trim()
 
     def on(engine: str) -> Result:
@@ -94,7 +99,7 @@ def run(
         return result
     if result.failed(INVALID):
         raise SamplingError(" ".join(result.sentences(INVALID)), result)
-    if result.draw_count < draws:
+    if any(check.topic == conclude.INTERRUPTED for check in result.checks):
         raise Interrupted(result)
     options.interruption.pass_on(result)
     return result
@@ -111,16 +116,23 @@ def _mistranslation(result: Result) -> str:
 def _run(
     setup: Setup, options: _Options, watch: blackbox.Watch, start: Start, keep: Staged | None
 ) -> Result:
-    draws, thin, store, progress, folder, interruption, decode = options
+    draws, ess, thin, store, progress, folder, interruption, decode = options
     setup, traced = setup._replace(start=start), is_deferred((start, keep))
     if traced and folder is not None:
         raise ValueError(
             "A checkpoint is written as the run goes, which cannot be done under jit, vmap or "
             "shard_map. Call jm.sample outside them: it compiles itself."
         )
+    if traced and ess is not None:
+        raise ValueError(
+            "ess= lets the draws decide their own number, which cannot be done under jit, vmap or "
+            "shard_map. Call jm.sample outside them, or give draws= and thin= instead."
+        )
     where = devices.choose(setup, traced)
-    plan = make_plan(setup, keep, draws, thin, store, bool(progress), bool(folder), where.shards)
-    is_quick = not plan.stepwise and plan.capacity == draws and not progress
+    plan = make_plan(
+        setup, keep, draws, ess, thin, store, bool(progress), bool(folder), where.shards
+    )
+    is_quick = not plan.stepwise and plan.capacity == draws and not progress and not ess
     if traced or is_quick or not where.leads:
         progress = False
     compiling = None
@@ -138,6 +150,7 @@ def _run(
         report = held.enter_context(bar(setup.warmup + draws * thin, steps_done, progress))
         state = run_chains(setup, plan, where, storage, Monitor(report, interruption, watch), held)
         kernel, records = start.kernel.tuned(where.unpin(state.adapter)), storage.records()
+        plan = plan._replace(draws=storage.planned)
         if watch.has_failed(state):
             watch.raise_failure(conclude.before_failure(state, kernel, records, setup, plan))
         if compiling:

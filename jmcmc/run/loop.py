@@ -1,5 +1,6 @@
 """The loop of every run, traced or not: stages of warm-up, and then chunks of draws."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -8,7 +9,9 @@ import jax
 import numpy as np
 
 from jmcmc.core import blackbox
+from jmcmc.diagnostics import pytrees
 from jmcmc.pytree import Array, PyTree, is_traced
+from jmcmc.run import stopping
 from jmcmc.run.devices import Devices
 from jmcmc.run.draw import Drawing, begin_drawing
 from jmcmc.run.plan import Plan
@@ -51,7 +54,7 @@ def run_chains(
         count, failed = int(stage.last - stage.first), monitor.watch.has_failed(state)
         storage.add_chunk(state, records, count, not failed)
         monitor.report(count * plan.thin, state.sampler_statistics)
-        is_last = stage.last == plan.draws
+        is_last = stage.last == storage.planned
         return not is_last and bool(failed or devices.gather(monitor.interruption.pressed).any())
 
     if not storage.draws:
@@ -59,7 +62,19 @@ def run_chains(
     if not is_traced(state):
         held.enter_context(monitor.interruption)
     drawing = Drawing(state, setup, plan, devices, monitor.watch)
-    return _iterate(drawing.advance, state, drawing.stages(storage.draws), after_chunk)
+    while True:
+        advance = functools.partial(drawing.advance, storage.planned)
+        state = _iterate(
+            advance, state, drawing.stages(storage.draws, storage.planned), after_chunk
+        )
+        if not plan.ess or storage.draws < storage.planned or monitor.watch.has_failed(state):
+            return state
+        records = storage.records()
+        statistics = pytrees.statistics(records and records[0], state.running)
+        needed = stopping.draws_needed(statistics, plan.ess, storage.draws, plan.most_draws)
+        if needed == storage.draws:
+            return state
+        storage.extend(needed)
 
 
 def _iterate(

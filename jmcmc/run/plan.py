@@ -20,6 +20,8 @@ _CHUNKS_WHEN_WATCHED = 32
 # The most that one chunk records: while it is copied into place, or passed on and dropped.
 _STORED_CHUNK_BYTES = 1 << 30
 _STREAMED_CHUNK_BYTES = 1 << 23
+# Steps are counted in 32 bits, and the last count is for drawing the starts.
+MOST_STEPS = 2**32 - 2
 _MEMORY_SHARE = 0.7
 # A draw's `Info` and log-density.
 _INFO_BYTES = 19
@@ -29,6 +31,8 @@ class Plan(NamedTuple):
     """What to record, and in what chunks.
 
     Attributes:
+        draws: how many each chain makes; or at least, if there is an `ess` to reach.
+        most_draws: the most that would fit, if there is.
         keep: what makes a draw of a position, if it is not the position.
         shape: that of one draw of one chain.
         capacity: how many draws make a chunk.
@@ -42,12 +46,15 @@ class Plan(NamedTuple):
     shape: PyTree
     capacity: int
     stepwise: bool
+    ess: int | None
+    most_draws: int
 
 
 def make_plan(
     setup: Setup,
     keep: Staged | None,
     draws: int,
+    ess: int | None,
     thin: int,
     store: bool,
     shown: bool,
@@ -76,9 +83,13 @@ def make_plan(
     capacity = math.ceil(draws / chunks)
     if UNROLL < capacity < draws:
         capacity -= capacity % UNROLL  # Each step then has the same place in the compiled code.
-    return Plan(
-        draws, thin, store, keep, shape, capacity, watched or setup.warmup * work > _CHUNK_WORK
+    stepwise, most = (
+        watched or setup.warmup * work > _CHUNK_WORK,
+        (MOST_STEPS - setup.warmup) // thin,
     )
+    if ess and in_memory:  # While the records grow, there are two copies of them.
+        most = min(most, int(_MEMORY_SHARE * _memory(shards)) // (2 * row))
+    return Plan(draws, thin, store, keep, shape, capacity, stepwise, ess, most)
 
 
 def _step_work(setup: Setup) -> int:

@@ -34,6 +34,7 @@ def sample(
     chains: int | None = None,
     warmup: int | None = None,
     draws: int = 1000,
+    ess: int | None = None,
     thin: int = 1,
     keep: Callable[[PyTree], PyTree] | None = None,
     store: bool = True,
@@ -56,6 +57,8 @@ def sample(
         chains: 4, or as many as the earlier run had.
         warmup: steps of tuning, which are not recorded. Left out, the sampler chooses.
         draws: how many to record in each chain.
+        ess: go on past `draws` until every bulk and tail effective sample size reaches this. At 100
+            times as many draws in all, the run gives up and is not `ok`. Not under `jit` or `vmap`.
         thin: steps for each recorded draw.
         keep: position -> pytree, to record in place of the position.
         store: `False` keeps running statistics only, in constant memory.
@@ -81,7 +84,7 @@ def sample(
     if keep is None and isinstance(init, Result):
         keep = init.keep
     try:
-        result = run(setup, draws, thin, keep, store, progress, checkpoint)
+        result = run(setup, draws, thin, keep, store, progress, checkpoint, ess)
     except Interrupted as interruption:
         result = interruption.result
     if not is_traced(result.checks) and not result.ok:

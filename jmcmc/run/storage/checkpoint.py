@@ -66,6 +66,8 @@ class Checkpoint(Storage):
         self._waiting_bytes = 0
         self._in_memory = False
         if self._earlier is not None:
+            if plan.ess:  # It goes on with the round that it was in.
+                self.planned = max(self.planned, self._earlier.facts["planned"])
             self._refuse_another_run(self._earlier.facts)
             self.windows, self.warmup_steps, self.draws = self._earlier.facts["progress"]
             self._open_arrays(self._earlier)
@@ -107,6 +109,9 @@ class Checkpoint(Storage):
         if time.monotonic() > self._due or self._waiting_bytes >= _SAVE_BYTES:
             self._save()
 
+    def extend(self, planned: int) -> None:
+        self.planned, self._stored, self._in_memory = planned, None, False
+
     def records(self) -> PyTree:
         _together(self._devices, self._save)
         if not self._devices.leads:
@@ -144,7 +149,12 @@ class Checkpoint(Storage):
         began = time.monotonic()
         facts, arrays = report.of_progress(self._start.kernel, self._state)
         ending = Saved({}, {}) if result is None else report.of_result(result)
-        facts = self._facts | facts | ending.facts | {"progress": self.progress}
+        facts = (
+            self._facts
+            | facts
+            | ending.facts
+            | {"progress": self.progress, "planned": self.planned}
+        )
         arrays |= ending.arrays | carried.flatten("state", self._state) | self._kept
         try:
             if self._arrays is not None and self._waiting:

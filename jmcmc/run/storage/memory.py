@@ -31,9 +31,16 @@ class Storage:
         if count == self.planned or records is None:
             self._stored = records
         else:
-            room = self._stored or _room_for(records, self.planned)
+            room = self._stored or _padded(records, 1, self.planned)
             self._stored = _insert(room, records, self.draws, count)
         self.draws += count
+
+    def extend(self, planned: int) -> None:
+        """Make room for more draws than were planned."""
+        self.planned, self._stored = (
+            planned,
+            self._stored and _padded(self._stored, self.draws, planned),
+        )
 
     def records(self) -> PyTree:
         """All that have been added."""
@@ -47,11 +54,12 @@ def first(records: PyTree, count: int) -> PyTree:
     return jax.tree.map(lambda rows: rows[:, :count], records)
 
 
-@functools.partial(jax.jit, static_argnames="draws")
-def _room_for(records: PyTree, draws: int) -> PyTree:
-    # Made from the records, so that it is shared between devices as they are.
+@functools.partial(jax.jit, static_argnames=("count", "draws"))
+def _padded(records: PyTree, count: int, draws: int) -> PyTree:
+    """The first `count` records, with room for `draws`. Devices share it as they do the records."""
     return jax.tree.map(
-        lambda x: jnp.pad(x[:, :1], [(0, 0), (0, draws - 1)] + [(0, 0)] * (x.ndim - 2)), records
+        lambda x: jnp.pad(x[:, :count], [(0, 0), (0, draws - count)] + [(0, 0)] * (x.ndim - 2)),
+        records,
     )
 
 

@@ -37,7 +37,6 @@ def of_plan(plan: Plan, kernel: Kernel, state: RunState) -> dict[str, Any]:
     return {
         "versions": versions(),
         "chains": len(states.count),
-        "planned": plan.draws,
         "draw": outline.of(plan.shape),
         "records": arrays.describe((plan.shape, info, logdensity)) if plan.store else None,
         "had_supports": not all(isinstance(support, Real) for support, _ in pairs),
