@@ -5,7 +5,7 @@ first few windows of warm-up, and one that ends far from every chain takes a cha
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -33,7 +33,7 @@ def batches(chains: int) -> int:
     return 0 if chains == 1 else math.ceil(STARTS / chains) - 1
 
 
-def relocated(own: Arrivals, extra: Arrivals) -> tuple[PyTree, Any]:
+def relocated(own: Arrivals, extra: Arrivals) -> tuple[PyTree, Array]:
     """Positions for the chains, and which of them should move there: at most the last."""
     xp, chains = namespace((own, extra)), len(own.logdensity)
     every = jax.tree.map(lambda *parts: xp.concatenate(parts), own, extra)

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jmcmc.adaptation.metric import matmul
 from jmcmc.core import random
-from jmcmc.pytree import Frozen, select
+from jmcmc.pytree import Frozen, PyTree, select
 
 # Past this, independent proposals fitted to a warm-up's draws are hardly ever accepted.
 MOST_COORDINATES = 32
@@ -28,20 +28,25 @@ _RIDGE = 1e-5
 class StudentMixture(Frozen):
     """Component k is `means[k] + factors[k] @ white`. Unused ones have no weight."""
 
-    log_weights: Any
-    means: Any
-    factors: Any
-    inverses: Any
-    log_volumes: Any
+    log_weights: jax.Array
+    means: jax.Array
+    factors: jax.Array
+    inverses: jax.Array
+    log_volumes: jax.Array
 
     @classmethod
     def standard(cls, dimension: int, dtype: DTypeLike) -> Self:
         zeros = np.zeros(_COMPONENTS, dtype)
         identities = np.tile(np.eye(dimension, dtype=dtype), (_COMPONENTS, 1, 1))
         log_weights = np.where(np.arange(_COMPONENTS) == 0, zeros, -np.inf)
-        return cls(
-            log_weights, np.zeros((_COMPONENTS, dimension), dtype), identities, identities, zeros
+        parts: PyTree = (
+            log_weights,
+            np.zeros((_COMPONENTS, dimension), dtype),
+            identities,
+            identities,
+            zeros,
         )
+        return cls(*parts)
 
     def _squares(self, point: jax.Array) -> jax.Array:
         return ((self.inverses * (point - self.means)[:, None]).sum(-1) ** 2).sum(-1)

@@ -30,10 +30,10 @@ class Location(NamedTuple):
     logdensity: jax.Array
 
 
-def _continuous(target: Target, position: PyTree) -> tuple[Target, list[Any]]:
+def _continuous(target: Target, position: PyTree) -> tuple[Target, list[jax.Array]]:
     pairs = [pair for pair in target.leaves(position) if not pair[0].is_discrete]
 
-    def put(leaves: list[Any]) -> PyTree:
+    def put(leaves: list[jax.Array]) -> PyTree:
         new = iter(leaves)
         return jax.tree.map(
             lambda x, s: x if s.is_discrete else next(new), position, target.support
@@ -91,7 +91,7 @@ def overdispersed(
     further = now + (_OVERDISPERSION - 1) * offset / window.filled.sum()
     pushed = iter(continuous.constrain(further, leaves)[0])
 
-    def choose(leaf: Any, support: Support, free: bool) -> Array:
+    def choose(leaf: jax.Array, support: Support, free: bool) -> Array:
         new = leaf if support.is_discrete else next(pushed)
         return new if free else leaf
 

@@ -1,10 +1,13 @@
 """Log-densities that know their own structure, for the samplers that can use it."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 
 from jmcmc.pytree import Frozen, PyTree
+
+if TYPE_CHECKING:
+    from jmcmc.core.sampler import Sampler
 
 
 class Model(Frozen):
@@ -29,11 +32,11 @@ class Model(Frozen):
     def check(self, position: PyTree) -> None:
         """Raise if a position cannot have this structure, shape and dtype."""
 
-    def sampler(self) -> Any:
+    def sampler(self) -> "Sampler":
         """The default sampler."""
         raise NotImplementedError
 
 
-def declared_support(logdensity: Any, support: PyTree) -> PyTree:
+def declared_support(logdensity: object, support: PyTree) -> PyTree:
     """The support that the user gave, or else the model's own."""
     return logdensity.support if support is None and isinstance(logdensity, Model) else support

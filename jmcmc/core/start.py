@@ -1,7 +1,6 @@
 """Refuse a start from which sampling cannot work, and say why."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -50,7 +49,7 @@ def check_start(target: Target, position: PyTree, state: State, chain: int | Non
         )
 
 
-def check_starts(target: Target, positions: PyTree, states: State, valid: Any) -> None:
+def check_starts(target: Target, positions: PyTree, states: State, valid: jax.Array) -> None:
     """The same for many chains, given which are valid."""
     if not is_traced(valid) and not np.all(valid):
         chain = int(np.argmin(valid))
@@ -66,7 +65,7 @@ def _without_gradient(target: Target, position: PyTree) -> list[str]:
     return [name for name, leaf in pairs if is_float(leaf) and not np.isfinite(leaf).all()]
 
 
-def _remedy(target: Target, position: PyTree, logdensity: Any) -> str:
+def _remedy(target: Target, position: PyTree, logdensity: jax.Array) -> str:
     """A cause is named only if changing it makes the log-density finite."""
     if not boxes_in(target):
         if advice := _bad_data(target, lambda mended: _is_finite(mended, position)):

@@ -1,13 +1,14 @@
 """What a kernel carries from one step to the next."""
 
 import enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jmcmc.pytree import Frozen, PyTree
+from jmcmc.pytree import Array, Frozen, PyTree
 
 
 class Fault(enum.IntFlag):
@@ -29,7 +30,7 @@ class Fault(enum.IntFlag):
         """This bit where `condition` holds, and zero elsewhere."""
         return jnp.where(condition, np.uint16(self), np.uint16(0))
 
-    def among(self, faults: Any) -> Any:
+    def among(self, faults: Array) -> Array:
         """Whether this bit is set in `faults`."""
         return (faults & np.uint16(self)) != 0
 
@@ -45,14 +46,16 @@ class Info(Frozen):
         parts: for a combinator, the `Info` of each of its samplers, by name.
     """
 
-    accepted: Any
-    acceptance: Any
-    steps: Any
-    faults: Any
+    accepted: jax.Array
+    acceptance: jax.Array
+    steps: jax.Array
+    faults: jax.Array
     parts: dict[str, "Info"]
 
     @classmethod
-    def of(cls, accepted: Any, acceptance: Any, steps: Any = 1, faults: Any = 0) -> "Info":
+    def of(
+        cls, accepted: ArrayLike, acceptance: ArrayLike, steps: ArrayLike = 1, faults: ArrayLike = 0
+    ) -> "Info":
         """The record of one move."""
         return cls(
             jnp.asarray(accepted, bool),
@@ -98,12 +101,12 @@ class Info(Frozen):
         )
 
     @property
-    def divergent(self) -> jax.Array:
+    def divergent(self) -> Array:
         """Whether a Hamiltonian trajectory blew up."""
         return Fault.DIVERGENT.among(self.faults)
 
     @property
-    def hit_max_depth(self) -> jax.Array:
+    def hit_max_depth(self) -> Array:
         """Whether NUTS stopped at its depth limit before it turned."""
         return Fault.TREE_DEPTH.among(self.faults)
 
@@ -142,8 +145,8 @@ class State(Frozen):
     """
 
     position: PyTree
-    logdensity: Any
-    count: Any
+    logdensity: jax.Array
+    count: jax.Array
     info: Info
     cache: PyTree = None
     memory: PyTree = None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jmcmc.core import dependent
 from jmcmc.core import support as supports
@@ -92,7 +93,9 @@ class Target(Frozen):
             inside &= support.contains(leaf)
         return inside
 
-    def evaluate(self, proposal: PyTree, current: PyTree, allowed: Any = True) -> tuple[Any, Any]:
+    def evaluate(
+        self, proposal: PyTree, current: PyTree, allowed: ArrayLike = True
+    ) -> tuple[PyTree, jax.Array]:
         """`proposal` and its log-density. Off the support, `current` and minus infinity."""
         inside = computed_once(self.contains(proposal) & allowed, proposal)
         proposal = select(inside, proposal, current)
@@ -209,14 +212,14 @@ def resolve_support(declared: PyTree, position: PyTree, where: str = "the positi
 def fit_dtypes(support: PyTree, position: PyTree) -> PyTree:
     """The position, with integer leaves made floats wherever their support holds fractions."""
 
-    def fit(leaf: Array, support: Support) -> Any:
+    def fit(leaf: Array, support: Support) -> Array:
         fractional = isinstance(support, supports.Discrete) and is_float(support.values)
         return as_float(leaf) if fractional or not support.is_discrete else support.widened(leaf)
 
     return jax.tree.map(fit, position, support)
 
 
-def as_float(leaf: Array) -> Any:
+def as_float(leaf: Array) -> Array:
     return leaf if is_float(leaf) else leaf.astype(jnp.result_type(float))
 
 
@@ -240,7 +243,7 @@ def bind_target(logdensity: Any, support: PyTree, position: PyTree) -> Target:
     return Target(logdensity, support, cost=logdensity.program.cost)
 
 
-def scalar(value: Any, what: str, position: PyTree) -> jax.Array:
+def scalar(value: object, what: str, position: PyTree) -> jax.Array:
     """A user's function's result as a float scalar."""
     if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float):
         raise TypeError(f"{what} must return one number, but returned {value!r}.")

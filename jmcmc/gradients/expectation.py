@@ -193,7 +193,7 @@ def _averageable(value: PyTree, transport: bool) -> PyTree:
     return as_inexact(value, "f")
 
 
-def _blanked(jackknife: Jackknife, invalid: jax.Array) -> Jackknife:
+def _blanked(jackknife: Jackknife, invalid: ArrayLike) -> Jackknife:
     """A product, so that derivatives are NaN too."""
     factor = jnp.where(invalid, np.nan, 1)
     return jackknife._replace(whole=jax.tree.map(lambda x: x * factor, jackknife.whole))

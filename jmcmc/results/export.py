@@ -1,7 +1,7 @@
 """A run as ArviZ's data tree."""
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,7 +12,7 @@ from xarray.core import indexing
 
 from jmcmc.core.sampler import moves
 from jmcmc.core.state import Fault
-from jmcmc.pytree import leaf_names
+from jmcmc.pytree import PyTree, leaf_names
 
 if TYPE_CHECKING:
     from jmcmc.results.result import Result
@@ -67,7 +67,7 @@ def _sample_statistics(result: "Result") -> dict[str, Any]:
     return stats
 
 
-def _variable_names(draws: Any) -> list[str]:
+def _variable_names(draws: PyTree) -> list[str]:
     """A data tree takes `/` for a path, and silently drops a variable named like a dimension."""
     given = leaf_names(draws)
     names: list[str] = []
@@ -78,7 +78,7 @@ def _variable_names(draws: Any) -> list[str]:
     return names
 
 
-def _unused(name: str, taken: Any) -> str:
+def _unused(name: str, taken: Container[str]) -> str:
     while name in taken:
         name += "_"
     return name

@@ -39,7 +39,7 @@ class _Line(NamedTuple):
     label: str
 
 
-def plot(result: "Result", names: Any) -> Figure:
+def plot(result: "Result", names: str | list[str] | None) -> Figure:
     tree, stats = result.draw_shape.tree(), jax.device_get(result.statistics)
     chosen = np.arange(len(stats.mean)) if names is None else _named(tree, names)
     shown = summary.worst_mixed(stats, chosen, _MOST_ROWS if names is None else _MOST_NAMED_ROWS)
@@ -75,7 +75,7 @@ def plot(result: "Result", names: Any) -> Figure:
     return figure
 
 
-def _named(tree: PyTree, names: Any) -> np.ndarray:
+def _named(tree: PyTree, names: str | list[str] | None) -> np.ndarray:
     """The numbers of the quantities in leaves such as `beta`, or entries such as `beta[2]`."""
     names = [names] if isinstance(names, str) else names
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
@@ -103,7 +103,7 @@ def _shortened(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else f"{name[:half]}…{name[-half:]}"
 
 
-def _read(draws: Any, quantity: int, stride: int) -> np.ndarray:
+def _read(draws: PyTree, quantity: int, stride: int) -> np.ndarray:
     """One quantity, shaped (chain, draw). The leaf may be on disk, and larger than memory."""
     for leaf in jax.tree.leaves(draws):
         if quantity < (size := math.prod(leaf.shape[2:])):

@@ -1,8 +1,9 @@
 """What `jm.sample` returns."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +16,15 @@ from jmcmc.core.sampler import moves
 from jmcmc.core.state import Info, State
 from jmcmc.diagnostics import Statistics
 from jmcmc.engines import Engine
-from jmcmc.pytree import Frozen, PyTree, is_traced, namespace, static, take
+from jmcmc.pytree import Array, Frozen, PyTree, is_traced, namespace, static, take
 from jmcmc.results import messages, summary
 from jmcmc.results.request import Request
 from jmcmc.results.sampler_statistics import SamplerStatistics
 from jmcmc.tracing.staging import Staged
+
+if TYPE_CHECKING:
+    import xarray
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class DrawShape:
     def tree(self) -> PyTree:
         return self.structure.unflatten(self.leaves)
 
-    def unflatten(self, flat: Any) -> PyTree:
+    def unflatten(self, flat: Array) -> PyTree:
         """An array whose last axis runs over all quantities, as a tree like one draw."""
         xp = namespace(flat)
         ends = np.cumsum([math.prod(leaf.shape) for leaf in self.leaves])
@@ -109,12 +114,12 @@ class Result(Frozen):
         return self.draw_shape.unflatten(self.statistics.rhat)
 
     @property
-    def acceptance(self) -> dict[str, Any]:
+    def acceptance(self) -> dict[str, Array]:
         """Each chain's mean acceptance probability, by block. A lone sampler's name is `""`."""
         names = [name for name, _ in moves(self.kernel.sampler)]
         return dict(zip(names, self.sampler_statistics.acceptance, strict=True))
 
-    def failed(self, *severities: str) -> Any:
+    def failed(self, *severities: str) -> Array:
         """Whether any check of these severities failed.
 
         :meta private:
@@ -123,7 +128,7 @@ class Result(Frozen):
         return namespace(flags).stack(flags).any(0)
 
     @property
-    def ok(self) -> Any:
+    def ok(self) -> bool | Array:
         """Whether no check found a problem. An array under `jit` and `vmap`."""
         ok = ~self.failed(INVALID, DOUBTFUL)
         return ok if is_traced(ok) or ok.ndim else bool(ok)
@@ -159,7 +164,11 @@ class Result(Frozen):
             return summary.summarise_batch(self._runs())
         return summary.summarise(self)
 
-    def to_arviz(self, dims: Any = None, coords: Any = None) -> Any:
+    def to_arviz(
+        self,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        coords: Mapping[str, Sequence[object]] | None = None,
+    ) -> "xarray.DataTree":
         """An `xarray.DataTree` with the groups `posterior` and `sample_stats`, as ArviZ reads it.
 
         Args:
@@ -171,7 +180,7 @@ class Result(Frozen):
 
         return export.to_arviz(self, dims, coords)
 
-    def plot(self, names: str | list[str] | None = None) -> Any:
+    def plot(self, names: str | list[str] | None = None) -> "Figure":
         """A Matplotlib figure with the traces and the marginal of each quantity.
 
         Args:

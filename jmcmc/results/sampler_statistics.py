@@ -67,7 +67,7 @@ class SamplerStatistics(Frozen):
         before_nan = self.before_nan and select(
             Fault.NAN_PROPOSAL.among(seen), (before.position, before.count), self.before_nan
         )
-        return type(self)(*map(tuple, (turns, acceptance, faults, counts)), before_nan)  # type: ignore[call-arg]
+        return type(self)(tuple(turns), tuple(acceptance), tuple(faults), tuple(counts), before_nan)
 
     def count(self, fault: Fault) -> Array:
         """For each chain, in how many steps `fault` happened."""

@@ -5,19 +5,22 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Self
 
 import jax
 
+from jmcmc.pytree import PyTree
+from jmcmc.results.result import Result
+
 _WORTH_KEEPING_SECONDS = 1.0
 
-Report = Callable[[int, Any], None]
+Report = Callable[[int, PyTree], None]
 
 
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C, with the draws so far in `result`."""
 
-    def __init__(self, result: Any) -> None:
+    def __init__(self, result: Result) -> None:
         super().__init__()
         self.result = result
 
@@ -33,7 +36,7 @@ def bar(total: int, done: int, progress: bool | None) -> Iterator[Report]:
     options = {"disable": False} if progress else {"disable": None, "delay": 2, "leave": False}
     with tqdm(total=total, initial=done, unit="step", **options) as shown:
 
-        def report(steps: int, arrays: Any) -> None:
+        def report(steps: int, arrays: PyTree) -> None:
             jax.block_until_ready(arrays)
             shown.update(steps)
 
@@ -56,15 +59,15 @@ class Interruption:
             signal.signal(signal.SIGINT, self._note)
         return self
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         if self._listening:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    def _note(self, number: int, frame: Any) -> None:
+    def _note(self, number: int, frame: object) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         self.pressed = True
 
-    def pass_on(self, result: Any) -> None:
+    def pass_on(self, result: Result) -> None:
         """For a run that has ended all the same. A loop of quick ones should simply stop."""
         if self.pressed:
             is_slow = time.monotonic() - self._began > _WORTH_KEEPING_SECONDS

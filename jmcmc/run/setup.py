@@ -1,11 +1,14 @@
 """Turn what the user gave into a bound kernel and a start for each chain."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
 from jmcmc.core import random, settings
 from jmcmc.core.adapter import Adapter, adapter_for
@@ -89,15 +92,15 @@ class _Choice(Sampler):
 
 
 def prepare(
-    key: Any,
-    logdensity: Any,
-    init: Any,
+    key: ArrayLike,
+    logdensity: Callable[[PyTree], ArrayLike] | None,
+    init: PyTree,
     sampler: Sampler | None,
     support: PyTree,
     chains: int | None,
     warmup: int | None,
     engine: str,
-    mesh: Any = None,
+    mesh: Mesh | Sequence[jax.Device] | None = None,
 ) -> Setup:
     """Check the arguments that `jm.sample` and `jm.warmup` share. Nothing large is made yet."""
     key = random.as_key(key)
@@ -109,7 +112,7 @@ def prepare(
         check_sampler(sampler)
     devices = None if mesh is None else _devices_in(mesh)
     support = declared_support(logdensity, support)
-    earlier = getattr(init, "result", init)
+    earlier: PyTree = getattr(init, "result", init)
     carries_on = isinstance(earlier, Result)
     count: Array = np.zeros((), np.uint32)
     memory = earlier.state.memory if carries_on else None
@@ -156,8 +159,8 @@ def prepare(
     return Setup(start, example, chains, warmup, shared_start, engine, devices, cost, request)
 
 
-def _devices_in(mesh: Any) -> tuple[jax.Device, ...]:
-    devices = tuple(np.ravel(getattr(mesh, "devices", mesh)))
+def _devices_in(mesh: Mesh | Sequence[jax.Device]) -> tuple[jax.Device, ...]:
+    devices = tuple(mesh.devices.flat if isinstance(mesh, Mesh) else np.ravel(mesh))
     are_devices = all(isinstance(device, jax.Device) for device in devices)
     if not devices or not are_devices or len(set(devices)) < len(devices):
         raise TypeError(
@@ -227,11 +230,11 @@ def _repeated(init: PyTree, chains: int) -> PyTree:
 
 
 @functools.partial(jax.jit, static_argnames="chains")
-def _draw_starts(draw: Staged, key: jax.Array, chains: int, first: Any) -> PyTree:
+def _draw_starts(draw: Staged, key: jax.Array, chains: int, first: Array) -> PyTree:
     numbers = first + jnp.arange(chains, dtype=np.int32)
     return jax.vmap(lambda number: draw(random.fold(key, _START_COUNT, number)))(numbers)
 
 
-def draw_starts(draw: Staged, key: jax.Array, chains: int, batch: Any = 0) -> PyTree:
+def draw_starts(draw: Staged, key: jax.Array, chains: int, batch: Array | int = 0) -> PyTree:
     """A start for each chain. Batches after the first give further ones."""
     return _draw_starts(draw, key, chains, namespace(batch).asarray(batch * chains, np.int32))

@@ -1,7 +1,6 @@
 """Several samplers on one target: in turn, or at random (Tierney 1994)."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -82,7 +81,7 @@ class Mixture(Combinator):
         return each._replace(warmup=len(self.samplers) * each.warmup)
 
 
-def _checked(samplers: tuple[Any, ...]) -> tuple[Sampler, ...]:
+def _checked(samplers: tuple[Sampler, ...]) -> tuple[Sampler, ...]:
     if not samplers:
         raise ValueError("Expected at least one sampler, but got none.")
     if len(samplers) == 1 and isinstance(samplers[0], list | tuple):

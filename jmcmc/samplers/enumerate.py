@@ -1,6 +1,6 @@
 """Exact Gibbs updates over a finite support."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -102,7 +102,9 @@ def _together(key: jax.Array, target: Target, state: State, locality: Locality) 
     def update(chosen: jax.Array, shares: Shares, state: State) -> State:
         current = state.position
 
-        def race(rank: jax.Array, leader: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
+        def race(
+            rank: jax.Array, leader: tuple[jax.Array, jax.Array]
+        ) -> tuple[jax.Array, jax.Array]:
             best, winner = leader
             runs = chosen & support.has(rank)
             trial = jnp.where(runs, support.value(rank).astype(current.dtype), current)

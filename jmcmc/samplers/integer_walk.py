@@ -1,6 +1,6 @@
 """A random walk for each of many integers, such as latent counts, that moves them together."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -101,12 +101,18 @@ class _Scales(Adapter):
         return type(self)(jax.tree.map(lambda rows: rows.mean(0), adaptation)), adaptation
 
 
-def _walk_leaf(key: jax.Array, target: Target, leaf: jax.Array, scale: jax.Array) -> Any:
+def _walk_leaf(
+    key: jax.Array, target: Target, leaf: jax.Array, scale: jax.Array
+) -> tuple[jax.Array, Info]:
     """The new leaf, and an `Info` of totals with a row for each entry."""
     entries = jnp.arange(leaf.size, dtype=np.uint32)
 
-    def update(chosen: jax.Array, shares: Shares, carry: tuple[jax.Array, Info]) -> Any:
-        def attempt(number: jax.Array, loop: tuple[Any, ...]) -> tuple[Any, ...]:
+    def update(
+        chosen: jax.Array, shares: Shares, carry: tuple[jax.Array, Info]
+    ) -> tuple[jax.Array, Info]:
+        def attempt(
+            number: jax.Array, loop: tuple[jax.Array, jax.Array, Info]
+        ) -> tuple[jax.Array, jax.Array, Info]:
             old, old_shares, totals = loop
             noise = scale * random.normal(key, leaf.shape, stream=number)
             new = old + (jnp.sign(noise) * jnp.ceil(abs(noise))).astype(np.int32).astype(old.dtype)

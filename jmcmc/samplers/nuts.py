@@ -85,7 +85,9 @@ class NUTS(Hamiltonian):
         start = integrator.sample_momentum(key, temperature)
         forwards = random.bits(key)
 
-        def double(loop: tuple[Any, ...]) -> tuple[Any, ...]:
+        def double(
+            loop: tuple[jax.Array, End, jax.Array, Tree],
+        ) -> tuple[jax.Array, End, jax.Array, Tree]:
             depth, tail, direction, tree = loop
             sign = jnp.where((forwards >> depth.astype(np.uint32)) & 1, 1, -1).astype(
                 direction.dtype
@@ -159,7 +161,7 @@ class NUTS(Hamiltonian):
                 for rows, row in zip(stack, (*tip.edge, before.state.momentum), strict=True)
             )
 
-            def close(check: tuple[Any, ...]) -> tuple[Any, ...]:
+            def close(check: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
                 closed, turned = check
                 first = Edge(*(rows[height - 1 - closed] for rows in stack[:2]))
                 momentum, displacement, earlier = (rows[height - closed] for rows in stack)
@@ -168,7 +170,7 @@ class NUTS(Hamiltonian):
                 return closed + 1, turned | _any_turned(*edges, sign)
 
             closed, turned = jax.lax.while_loop(
-                lambda check: (number >> check[0]) & 1 == 1, close, (jnp.int32(0), False)
+                lambda check: (number >> check[0]) & 1 == 1, close, (jnp.int32(0), jnp.bool_(False))
             )
             largest_error = jnp.where(
                 (error > tree.largest_error) & (error < np.inf), error, tree.largest_error

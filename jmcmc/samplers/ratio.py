@@ -15,7 +15,7 @@ from jmcmc.core.accept import accept_ratio
 from jmcmc.core.sampler import Sampler, Traits
 from jmcmc.core.state import State
 from jmcmc.core.target import Target, float_dtype, scalar
-from jmcmc.pytree import PyTree, namespace
+from jmcmc.pytree import Array, PyTree, namespace
 from jmcmc.tracing.staging import Staged
 
 Function = Callable[..., Any]
@@ -76,13 +76,13 @@ class RatioMetropolis(Sampler):
             type(self).__name__, reads_density=False, compares_densities=False, proposal=proposal
         )
 
-    def _example_scale(self, position: PyTree) -> Any:
+    def _example_scale(self, position: PyTree) -> Array | None:
         scaled = self.scale is not None or self.max_scale is not None
         return np.ones((), float_dtype(position)) if scaled else None
 
     def bind(self, target: Target, position: PyTree) -> Self:
         def checked(move: Function) -> Function:
-            def call(whole: PyTree, key: jax.Array, value: PyTree, scale: Any) -> Any:
+            def call(whole: PyTree, key: jax.Array, value: PyTree, scale: Array | None) -> Any:
                 new, log_ratio, index = _call(move, whole, key, value, scale)
                 old = value if index is None else value[index]
                 return callbacks.conform(new, old, "RatioMetropolis's move"), log_ratio, index
@@ -122,7 +122,7 @@ def _needs_scale(move: Function) -> bool:
 
 
 def _call(
-    move: Function, whole: PyTree, key: jax.Array, value: PyTree, scale: Any
+    move: Function, whole: PyTree, key: jax.Array, value: PyTree, scale: Array | None
 ) -> tuple[PyTree, jax.Array, Any]:
     """The new value, the log ratio, and the index that the value is for, if not for all."""
     options = {} if scale is None else {"scale": scale}

@@ -122,7 +122,7 @@ def shrink(
 ) -> State:
     """Draw from (left, right), closing in on 0, until `probe` gives a margin of at least zero."""
 
-    def between(attempt: Any, left: jax.Array, right: jax.Array) -> jax.Array:
+    def between(attempt: jax.Array | int, left: jax.Array, right: jax.Array) -> jax.Array:
         return left + (right - left) * random.uniform(key, (), left.dtype, attempt + 1)
 
     def attempt(loop: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -9,9 +9,10 @@ import math
 from collections.abc import Iterator
 from statistics import NormalDist
 from types import ModuleType
-from typing import Any
 
+import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jmcmc import diagnostics
 from jmcmc.core.check import DOUBTFUL, NOTABLE, Check, check
@@ -74,7 +75,11 @@ def _rhat_limit(chains: int, quantities: int) -> float:
 
 
 def _disagreeing(
-    xp: ModuleType, stats: diagnostics.Statistics, between: Any, unmixed: Any, limit: float
+    xp: ModuleType,
+    stats: diagnostics.Statistics,
+    between: jax.Array,
+    unmixed: jax.Array,
+    limit: float,
 ) -> Iterator[Check]:
     """Where no chain moves, R-hat divides by rounding error, so it is not quoted."""
     stuck = unmixed & (stats.rhat > limit) & (stats.chain_sd == 0).all(0)
@@ -117,7 +122,9 @@ def _drifting(xp: ModuleType, evidence: Evidence, excused: Array) -> Check:
     return check("drifting", DOUBTFUL, biased, quantity=worst, drift=drift)
 
 
-def _largest_drift(xp: ModuleType, before: list[Any], after: list[Any]) -> Any:
+def _largest_drift(
+    xp: ModuleType, before: list[Array | None], after: list[Array | None]
+) -> ArrayLike:
     """The most, in sds, that any entry's mean or spread over chains changed, if beyond chance."""
     pairs = [xp.stack(pair) for pair in zip(before, after, strict=True) if pair[0] is not None]
     if not pairs:
@@ -188,17 +195,17 @@ def _heavy_tail(xp: ModuleType, evidence: Evidence) -> Check:
     return check("heavy tail", DOUBTFUL, failed.any(), quantity=worst, **details)
 
 
-def _apart(xp: Any, evidence: Evidence, between: Any, unmixed: Any) -> Check:
+def _apart(xp: ModuleType, evidence: Evidence, between: jax.Array, unmixed: jax.Array) -> Check:
     """One chain away from the rest. `between` is each one's mean less the overall mean, in sds."""
     stats, chains = evidence.statistics, len(between)
     within = stats.chain_sd / stats.sd
     furthest = abs(between).argmax(0)
     is_furthest = xp.arange(chains)[:, None] == furthest
 
-    def of_others(values: Any) -> Any:
+    def of_others(values: jax.Array) -> jax.Array:
         return xp.where(is_furthest, 0, values).sum(0) / (chains - 1)
 
-    def of_furthest(values: Any) -> Any:
+    def of_furthest(values: jax.Array) -> jax.Array:
         return xp.where(is_furthest, values, 0).sum(0)
 
     centre = of_others(between)

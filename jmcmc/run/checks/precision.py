@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import numpy as np
 
 from jmcmc.core.check import DOUBTFUL, INVALID, Check, check
 from jmcmc.core.wrapper import unconstrained_leaves
-from jmcmc.pytree import is_float
+from jmcmc.pytree import Array, is_float
 from jmcmc.run.checks.evidence import Evidence
 
 # With an sd of fewer floats than this, rounding in the moves shows in the draws.
@@ -39,7 +38,7 @@ def checks(xp: ModuleType, evidence: Evidence) -> Iterator[Check]:
     yield check("still", DOUBTFUL, still.any() & ~evidence.unused, entry=still.argmax())
 
 
-def _extremes(xp: ModuleType, evidence: Evidence) -> Iterator[Any]:
+def _extremes(xp: ModuleType, evidence: Evidence) -> Iterator[Array]:
     """For each leaf, a row for each way in which its entries can fail to move."""
     kernel, example = evidence.kernel, evidence.example
     unconstrained = jax.tree.leaves(unconstrained_leaves(kernel.sampler, kernel.target, example))

@@ -1,13 +1,12 @@
 """Follow up a suspect run by evaluating the density again. That needs concrete values."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
 from jmcmc.core import random
 from jmcmc.core.blackbox import boxes_in
 from jmcmc.core.check import Check
+from jmcmc.core.state import State
 from jmcmc.core.support import Real
 from jmcmc.pytree import PyTree, take
 from jmcmc.results.result import Result
@@ -41,17 +40,17 @@ def _locate_nan(result: Result, key: jax.Array, chain: int) -> tuple[Result, boo
     kernel, found = result.kernel, []
     positions, counts = jax.tree.map(np.array, result.sampler_statistics.before_nan)
 
-    def listen(position: PyTree, logdensity: Any) -> None:
+    def listen(position: PyTree, logdensity: np.ndarray) -> None:
         if np.isnan(logdensity):
             found.append(position)
 
-    def overheard(position: PyTree) -> Any:
+    def overheard(position: PyTree) -> jax.Array:
         logdensity = kernel.target(position)
         jax.debug.callback(listen, position, logdensity)
         return logdensity
 
     @jax.jit
-    def replay(position: PyTree, count: Any) -> Any:
+    def replay(position: PyTree, count: jax.Array) -> State:
         spy = kernel.replace(target=kernel.target.replace(logdensity=overheard))
         return spy.advance(random.fold(key, count, chain), spy.start(position).replace(count=count))
 

@@ -6,7 +6,6 @@ they do not is it worked out how much rounding could explain.
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -92,7 +91,7 @@ def _verdict(topic: str, sentence: str, wrong: Array) -> Check:
 
 def _disagreements(
     kernel: Kernel, keep: Staged | None, positions: PyTree, found: Values, plain: Values | None
-) -> dict[str, Any]:
+) -> dict[str, Array]:
     """For each quantity, the chains in which `found` is further from JAX's than rounding explains.
 
     `plain` has JAX's values, if they are at hand.
@@ -109,7 +108,7 @@ def _disagreements(
     return {name: _differ(name, found[name], plain[name], errors[name]) for name in found}
 
 
-def _differ(quantity: str, found: PyTree, plain: PyTree, errors: PyTree) -> Any:
+def _differ(quantity: str, found: PyTree, plain: PyTree, errors: PyTree) -> Array:
     found, plain = side_by_side(found, 1), side_by_side(plain, 1)
     xp = namespace((found, plain))
     found, plain = xp.asarray(found), xp.asarray(plain)
@@ -145,7 +144,7 @@ def _with_tolerance(
     """
 
     def evaluate(trial: jax.Array) -> tuple[Values, Values]:
-        def nudge_data(x: Any) -> Any:  # A count must stay whole.
+        def nudge_data(x: jax.Array) -> jax.Array:  # A count must stay whole.
             return jnp.where(x == jnp.round(x), x, nudged(x, trial)) if is_float(x) else x
 
         logdensity, record = jax.tree.map(nudge_data, (exact.logdensity, keep))

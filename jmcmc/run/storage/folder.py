@@ -30,7 +30,7 @@ class Saved(NamedTuple):
     arrays: dict[str, np.ndarray]
 
 
-def as_folder(path: Any) -> Path:
+def as_folder(path: str | os.PathLike[str]) -> Path:
     """An absolute path, which still holds if the working directory changes."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f'A checkpoint is the path of a folder, such as "run", but got {path!r}.')

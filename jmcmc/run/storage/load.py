@@ -99,14 +99,14 @@ def _sampler_statistics(saved: Saved) -> SamplerStatistics:
     return SamplerStatistics(**blank | {"acceptance": tuple(saved.arrays["acceptance"])})  # type: ignore[arg-type]
 
 
-def _positions(saved: Saved) -> Any:
+def _positions(saved: Saved) -> PyTree:
     shapes, structure = jax.tree.flatten(outline.shapes(saved.facts["position"]))
     return structure.unflatten(
         saved.arrays[f"position/{n}"].view(shape.dtype) for n, shape in enumerate(shapes)
     )
 
 
-def _statistics(saved: Saved, draws: Any, draw_shape: DrawShape) -> Statistics:
+def _statistics(saved: Saved, draws: PyTree, draw_shape: DrawShape) -> Statistics:
     """Those saved, or else those of the draws. NaN for any that cannot be known."""
     with jax.enable_x64(any(leaf.dtype.itemsize == 8 for leaf in draw_shape.leaves)):
         if "statistics/mean" not in saved.arrays and saved.facts["progress"][-1]:

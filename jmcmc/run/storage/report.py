@@ -48,7 +48,7 @@ def of_progress(kernel: Kernel, state: RunState) -> Saved:
     blocks, states = _blocks(kernel.tuned(state.adapter)), state.states
     facts, shown = _of_positions(_decoded(kernel, states.position))
     facts |= {"blocks": blocks, "remarks": [], "verdict": None}
-    shown["count"] = states.count
+    shown["count"] = np.asarray(states.count)
     if state.engine is None:
         facts["engine"] = ["none", "no draws yet"]
         shown["acceptance"] = np.full((len(blocks), len(states.count)), np.nan, np.float32)
@@ -73,7 +73,7 @@ def of_result(result: Result) -> Saved:
         },
     }
     if state.logdensity is not None:
-        shown["logdensity"] = state.logdensity
+        shown["logdensity"] = np.asarray(state.logdensity)
     return Saved(facts, jax.device_get(shown | _named(result.statistics)))
 
 

@@ -3,11 +3,14 @@
 import math
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jmcmc.run.storage.folder import reading
+
+if TYPE_CHECKING:
+    import zarr
 
 _CRC_BYTES = 4
 
@@ -59,18 +62,18 @@ class Stored:
                 )
 
 
-def file_numbers(array: Any, draws: range) -> range:
+def file_numbers(array: "zarr.Array", draws: range) -> range:
     """The files of a Zarr array from the first of `draws` to the last."""
     if not draws or not array.size:
         return range(0)
     return range(draws[0] // array.chunks[1], draws[-1] // array.chunks[1] + 1)
 
 
-def file_name(array: Any, number: int) -> str:
+def file_name(array: "zarr.Array", number: int) -> str:
     return array.metadata.encode_chunk_key((0, number, *[0] * (array.ndim - 2)))
 
 
-def checksum(path: Path, array: Any, number: int) -> int:
+def checksum(path: Path, array: "zarr.Array", number: int) -> int:
     """Of the draws that one file holds of `array`. Draws added after them do not change it."""
     chains, length = array.chunks[:2]
     draws = array.shape[1] - number * length

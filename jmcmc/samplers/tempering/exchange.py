@@ -145,10 +145,13 @@ class ReplicaExchange(Wrapper):
         if self.proposal is None:
             return replicas, jnp.zeros((), np.float32)
         point = target.locate(take(replicas.positions, 0), replicas.target[0])
-        cold, ready = at(State(None, None, None, Info.of(False, 0)), point), self.proposal.ready
+        cold, ready = (
+            at(State(None, point.logdensity, jnp.uint32(0), Info.of(False, 0)), point),
+            self.proposal.ready,
+        )
         cold = self.proposal.move(key, target, cold, ready)
         row = cold.position, cold.logdensity, self._base(target, cold.position)
-        return replicas.with_row(0, *row), ready * cold.info.acceptance
+        return replicas.with_row(0, *row), cold.info.acceptance * ready
 
     def measure(self, replicas: Replicas, record: Record | None) -> dict[str, jax.Array]:
         """What each chain averages over its scans. `record` is its record so far, if any."""

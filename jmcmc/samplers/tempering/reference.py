@@ -1,7 +1,7 @@
 """A distribution that can be drawn from exactly, which tempering leads to."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +19,11 @@ _DRAW, _LOGDENSITY = "The reference's draw", "The reference's logdensity"
 class Reference(NamedTuple):
     """`draw(key)` and `logdensity(position)`, in the user's units."""
 
-    draw: Any
-    logdensity: Any
+    draw: Callable[[jax.Array], PyTree]
+    logdensity: Callable[[PyTree], jax.Array]
 
     @classmethod
-    def of(cls, pair: Any) -> Self:
+    def of(cls, pair: object) -> Self:
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise TypeError(
                 f"reference must be a pair (draw, logdensity), such as a prior, but got {pair!r}."
@@ -33,10 +33,10 @@ class Reference(NamedTuple):
         return cls(*pair)
 
     def bind(self, position: PyTree) -> Self:
-        def draw(function: Callable[..., PyTree]) -> Any:
+        def draw(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
             return lambda key: callbacks.conform(function(key), position, _DRAW)
 
-        def logdensity(function: Callable[..., PyTree]) -> Any:
+        def logdensity(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
             return lambda x: scalar(function(x), _LOGDENSITY, x)
 
         return type(self)(
@@ -44,7 +44,9 @@ class Reference(NamedTuple):
             callbacks.stage_once(self.logdensity, logdensity, position),
         )
 
-    def renew(self, key: jax.Array, target: Target, replicas: Replicas) -> tuple[Replicas, Any]:
+    def renew(
+        self, key: jax.Array, target: Target, replicas: Replicas
+    ) -> tuple[Replicas, jax.Array]:
         """Redraw the hottest rung, with any faults. A draw that `target` rules out never swaps."""
         position, logdensity = target.evaluate(self.draw(key), take(replicas.positions, -1))
         possible = jnp.isfinite(logdensity)

@@ -19,9 +19,9 @@ _REACH = 5.0
 _VALLEY, _MATTERS = 9.0, 7.0
 
 
-def near_one_end(xp: ModuleType, target: Target, states: PyTree) -> list[Any]:
+def near_one_end(xp: ModuleType, target: Target, states: PyTree) -> list[jax.Array | None]:
     """For each leaf between two bounds, which entries reach one and keep to its half."""
-    flags: list[Any] = []
+    flags: list[jax.Array | None] = []
     for support, rows in target.leaves(states):
         if not isinstance(support, Bounded) or support.low is None or support.high is None:
             flags.append(None)
@@ -34,7 +34,9 @@ def near_one_end(xp: ModuleType, target: Target, states: PyTree) -> list[Any]:
 
 
 @jax.jit
-def unvisited(target: Target, states: PyTree, near: list[Any]) -> tuple[jax.Array, jax.Array]:
+def unvisited(
+    target: Target, states: PyTree, near: list[jax.Array | None]
+) -> tuple[jax.Array, jax.Array]:
     """Whether some entry's far end has a high density beyond a deep valley; and which entry's."""
     leaves, structure = jax.tree.flatten(take(states, 0))
     failed, entries, first = [], [], 0

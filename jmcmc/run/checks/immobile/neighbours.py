@@ -33,10 +33,10 @@ class Survey(NamedTuple):
             that the sampler must be changing several at once.
     """
 
-    entries: Any
+    entries: jax.Array
     rare: Array
-    shift: Any
-    odds: Any
+    shift: jax.Array
+    odds: jax.Array
     isolated: Array
     moves_jointly: Array
 

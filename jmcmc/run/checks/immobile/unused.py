@@ -1,18 +1,16 @@
 """Continuous entries that nothing reads, such as the padding in an array of particles."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jmcmc.core.target import Target
-from jmcmc.pytree import PyTree
+from jmcmc.pytree import Array, PyTree
 from jmcmc.tracing.staging import Staged
 
 
 @jax.jit
-def is_unused(target: Target, keep: Staged, states: PyTree, entries: list[Any]) -> jax.Array:
+def is_unused(target: Target, keep: Staged, states: PyTree, entries: list[Array]) -> jax.Array:
     """Whether moving the marked entries of each leaf changes neither `keep` nor the log-density."""
 
     def outcome(position: PyTree, stride: jax.Array) -> PyTree:
