@@ -35,7 +35,7 @@ from benchmarks.tables import table
 from jmcmc.adaptation import trajectory
 from jmcmc.core.target import Target, resolve_support
 from jmcmc.pytree import as_arrays
-from jmcmc.run import draw, warmup
+from jmcmc.run import warmup
 
 NONE = "none"
 # Each rule, and the names in jmcmc that turn it off.
@@ -60,14 +60,19 @@ RULES: dict[str, dict[str, Any]] = {
         )
     },
 }
-# These are rules of `FittedMetropolis`, whose work is counted in evaluations of the density.
-WALK, WALK_RULES = "eight, no gradient", ("one coordinate at a time", "user's units")
+# Groups of targets with another sampler or many more seeds, and the rules that each is for.
+WALK, NUTS, ONE_START = "eight, FittedMetropolis", "schools, NUTS", "two modes, one start"
+SPECIAL = {
+    WALK: ("one coordinate at a time", "user's units"),
+    NUTS: ("raised target",),
+    ONE_START: ("overdispersion", "heating"),
+}
 CALIBRATION = (
     *("1-d", "10-d", "100-d", "1,000-d", "10-d, 1 chain", "four supports", "funnel"),
     *("non-centred schools", "banana", "Student's t, 5 degrees", "log-normal", "two modes"),
 )
 # The scalar operations that a target's seeds may take in all, for each rule.
-BUDGET, MOST_SEEDS = 2e9, 30
+BUDGET, MOST_SEEDS, MANY_SEEDS = 2e9, 30, 500
 
 
 class CountedHMC(jm.HMC):
@@ -113,6 +118,8 @@ def cases() -> list[tuple[str, str]]:
     return [
         *(("calibration", name) for name in CALIBRATION),
         *(("boundaries", name) for name in ("truncated", "discontinuous")),
+        (NUTS, "non-centred schools"),
+        *((ONE_START, f"{gap} {sampler}") for gap in (8, 10, 12) for sampler in ("HMC", "walk")),
         *(("eight", name) for name in models.NAMES),
         *(("eight, random starts", name) for name in models.NAMES),
         *((WALK, name) for name in models.NAMES),
@@ -123,6 +130,12 @@ def cases() -> list[tuple[str, str]]:
 def load(group: str, name: str) -> targets.Case:
     if group == "calibration":
         return (targets.easy() | targets.hard())[name]
+    if group == NUTS:
+        return targets.Case(targets.hard()[name].model, {"sampler": jm.NUTS()})
+    if group == ONE_START:
+        gap, sampler = name.split()
+        model = replace(targets.two_modes(int(gap)), init={"x": -int(gap) / 2})
+        return targets.Case(model, {"sampler": jm.Metropolis()} if sampler == "walk" else {})
     if group == "boundaries":
         return targets.Case(_with_boundary(name))
     if group == "twenty":
@@ -172,9 +185,9 @@ def without(rule: str) -> Iterator[None]:
         patches.enter_context(
             mock.patch.object(warmup, "_one_row", functools.partial(warmup._one_row))
         )
-        if rule == "retries":  # The only rule that acts in the draws' own program.
-            draw._chunk.clear_cache()
-            patches.callback(draw._chunk.clear_cache)
+        if rule in ("retries", "user's units"):  # These act in programs that it caches apart.
+            jax.clear_caches()
+            patches.callback(jax.clear_caches)
         yield
 
 
@@ -187,13 +200,17 @@ def study(group: str, name: str, rules: list[str], log: Path, references: Path |
     def one_run(seed: int) -> tuple[Row, jm.Result]:
         options = {"support": model.support, "sampler": CountedHMC(), **case.options}
         with model.precision():
-            result = sample(seed, model.logdensity, model.init, **options)
+            try:
+                result = sample(seed, model.logdensity, model.init, **options)
+            except jm.SamplingError as error:
+                result = error.result
         statistics = jax.device_get(result.statistics)
-        gradients = np.sum(result.state.count, dtype=float)
-        if group != WALK:
-            gradients = result.kernel.sampler.warmup_gradients + np.sum(
-                result.info.steps, dtype=float
-            )
+        # Other samplers' warm-up is counted at one evaluation a step.
+        steps = np.sum(result.state.count, dtype=float)
+        gradients = getattr(
+            result.kernel.sampler, "warmup_gradients", steps - result.info.steps.size
+        )
+        gradients += np.sum(result.info.steps, dtype=float)
         return {
             "ess": float(np.nan_to_num(np.minimum(statistics.ess_bulk, statistics.ess_tail)).min()),
             "gradients": float(gradients),
@@ -206,14 +223,10 @@ def study(group: str, name: str, rules: list[str], log: Path, references: Path |
         if rule in done or (rule != NONE and not _can_act(rule, group, model, done[NONE])):
             continue
         with without(rule):
-            try:
-                first, result = one_run(0)
-            except jm.SamplingError:
-                if rule == NONE:
-                    return  # The start is refused, whatever the rules.
-                raise
+            first, result = one_run(0)
             cost = first["gradients"] * result.kernel.target.cost
             seeds = len(done[NONE]) if done else int(np.clip(BUDGET // cost, 1, MOST_SEEDS))
+            seeds = MANY_SEEDS if group in (NUTS, ONE_START) else seeds
             first["repeats"] = getattr(result.kernel.sampler, "repeats", None) is not None
             runs = [first, *(one_run(seed)[0] for seed in range(1, seeds))]
         with log.open("a") as file:
@@ -223,7 +236,9 @@ def study(group: str, name: str, rules: list[str], log: Path, references: Path |
 def _can_act(rule: str, group: str, model: models.Model, runs: list[Row]) -> bool:
     starts = callable(model.init)
     acts = {"repeats": runs[0]["repeats"], "extra starts": starts, "overdispersion": not starts}
-    return (rule in WALK_RULES) == (group == WALK) and acts.get(rule, True)
+    if group in SPECIAL:
+        return rule in SPECIAL[group]
+    return rule not in SPECIAL[WALK] and acts.get(rule, True)
 
 
 def _is_right(model: models.Model, known: Path | None, result: jm.Result) -> bool:

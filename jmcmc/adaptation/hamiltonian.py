@@ -18,10 +18,10 @@ from jmcmc.core.state import State
 from jmcmc.core.target import Target, float_dtype
 from jmcmc.pytree import Array, PyTree, static, take
 
-# Heating adds about this many nats of energy, and at most makes this temperature. That leaves the
-# shallow modes of the Lotka-Volterra posterior, and keeps the step size within a factor of two.
+# Heating adds about this many nats of energy, and at most makes this temperature. That is enough
+# to leave the shallow modes of the Lotka-Volterra posterior: see docs/warmup.md.
 _EXTRA_ENERGY, _HIGHEST_TEMPERATURE = 10.0, 4.0
-# Stan's manual advises about this `adapt_delta` where curvature varies.
+# What users of Stan commonly raise `adapt_delta` to, where curvature varies.
 _HIGHEST_TARGET = 0.95
 
 

@@ -20,7 +20,7 @@ from jmcmc.pytree import PyTree, select
 # 1996).
 _BEST_STEP, _BEST_ACCEPTANCE, _BEST_ACCEPTANCE_IN_1D = 2.38, 0.234, 0.44
 EFFICIENCY = 0.3
-# One coordinate's scale is searched for at this acceptance, which a step of 1.5 times the best has.
+# One coordinate's scale is searched for at this acceptance, that of about 1.5 times the best step.
 _SEARCH_ACCEPTANCE, _SEARCH_STEP = 0.3, 1.5 * _BEST_STEP
 # With more coordinates, the longest warm-up gives each under four turns.
 _MOST_SEARCHED = 1000

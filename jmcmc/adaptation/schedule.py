@@ -9,8 +9,8 @@ import numpy as np
 
 from jmcmc.core.adapter import Window
 
-# Fractions of warm-up. They were chosen by trial, on the benchmarks' posteriors and the calibration
-# targets. docs/warmup.md says what each rule gains.
+# Fractions of warm-up. They are round numbers, set by the order in which things must happen, and
+# are not optimised. docs/warmup.md has what each rule gains.
 #
 # Until here, extra starts run, and then one may take a chain's place at `RESTART_AT`.
 EXTRA_STARTS_UNTIL = 0.08

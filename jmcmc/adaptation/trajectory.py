@@ -27,7 +27,7 @@ _POWER_ITERATIONS = 8
 _ROUND_ENOUGH = 1.15
 # A little over a quarter period, which makes up for the draws that rejections repeat.
 _ROUND_LENGTH = 1.75
-# Past three, ESS per second no longer rose on the small posteriors.
+# A round number, not optimised. docs/warmup.md has what repeats gain.
 _MOST_REPEATS = 3
 # Recording a draw of a few chains and judging it take about as long as this many operations.
 _DRAW_OVERHEAD = 30_000

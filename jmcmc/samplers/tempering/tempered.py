@@ -26,7 +26,7 @@ from jmcmc.samplers.unconstrained import at
 
 MAX_RUNGS = 4096
 # A step repeats its scan until it has cost about this many scalar operations. A default run then
-# takes about a second. So many scans make a round trip on the usual eight rungs.
+# takes about a second. So many scans make two round trips on the usual eight rungs.
 _STEP_BUDGET, _MOST_SCANS = 2 * 10**6, 32
 
 
