@@ -32,6 +32,7 @@ from benchmarks.hard import reference
 from benchmarks.hard.catalogue import POSTERIORS
 from benchmarks.job import Row
 from benchmarks.tables import table
+from examples import batch_reactor
 from jmcmc.adaptation import trajectory
 from jmcmc.core.target import Target, resolve_support
 from jmcmc.pytree import as_arrays
@@ -122,7 +123,7 @@ def cases() -> list[tuple[str, str]]:
         *((ONE_START, f"{gap} {sampler}") for gap in (8, 10, 12) for sampler in ("HMC", "walk")),
         *(("eight", name) for name in models.NAMES),
         *(("eight, random starts", name) for name in models.NAMES),
-        *((WALK, name) for name in models.NAMES),
+        *((WALK, name) for name in (*models.NAMES, "reactor")),
         *(("twenty", name) for name in from_posteriordb),
     ]
 
@@ -136,6 +137,11 @@ def load(group: str, name: str) -> targets.Case:
         gap, sampler = name.split()
         model = replace(targets.two_modes(int(gap)), init={"x": -int(gap) / 2})
         return targets.Case(model, {"sampler": jm.Metropolis()} if sampler == "walk" else {})
+    if name == "reactor":
+        model = models.Model(
+            batch_reactor.logdensity, batch_reactor.draw_prior, batch_reactor.support
+        )
+        return targets.Case(model, {"sampler": jm.FittedMetropolis()})
     if group == "boundaries":
         return targets.Case(_with_boundary(name))
     if group == "twenty":
