@@ -63,7 +63,9 @@ RULES: dict[str, dict[str, Any]] = {
 }
 # Groups of targets with another sampler or many more seeds, and the rules that each is for.
 WALK, NUTS, ONE_START = "eight, FittedMetropolis", "schools, NUTS", "two modes, one start"
+README = "the README's model"
 SPECIAL = {
+    README: ("raised target", "repeats"),
     WALK: ("one coordinate at a time", "user's units"),
     NUTS: ("raised target",),
     ONE_START: ("overdispersion", "heating"),
@@ -119,6 +121,7 @@ def cases() -> list[tuple[str, str]]:
     return [
         *(("calibration", name) for name in CALIBRATION),
         *(("boundaries", name) for name in ("truncated", "discontinuous")),
+        (README, "heights"),
         (NUTS, "non-centred schools"),
         *((ONE_START, f"{gap} {sampler}") for gap in (8, 10, 12) for sampler in ("HMC", "walk")),
         *(("eight", name) for name in models.NAMES),
@@ -144,7 +147,7 @@ def load(group: str, name: str) -> targets.Case:
         return targets.Case(model, {"sampler": jm.FittedMetropolis()})
     if group == "boundaries":
         return targets.Case(_with_boundary(name))
-    if group == "twenty":
+    if group in ("twenty", README):
         return targets.Case(hard_models.posterior(name))
     model = models.posterior(name)
     if group == WALK:
@@ -232,7 +235,7 @@ def study(group: str, name: str, rules: list[str], log: Path, references: Path |
             first, result = one_run(0)
             cost = first["gradients"] * result.kernel.target.cost
             seeds = len(done[NONE]) if done else int(np.clip(BUDGET // cost, 1, MOST_SEEDS))
-            seeds = MANY_SEEDS if group in (NUTS, ONE_START) else seeds
+            seeds = MANY_SEEDS if group in (README, NUTS, ONE_START) else seeds
             first["repeats"] = getattr(result.kernel.sampler, "repeats", None) is not None
             runs = [first, *(one_run(seed)[0] for seed in range(1, seeds))]
         with log.open("a") as file:

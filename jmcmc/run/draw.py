@@ -44,11 +44,17 @@ class Drawing:
     """The chunks of one run's draws."""
 
     def __init__(
-        self, state: RunState, setup: Setup, plan: Plan, devices: Devices, watch: blackbox.Watch
+        self,
+        state: RunState,
+        setup: Setup,
+        plan: Plan,
+        devices: Devices,
+        watch: blackbox.Watch,
+        traced: bool,
     ) -> None:
         self.setup, self.plan, self.devices, self.watch = setup, plan, devices, watch
         # Under a trace, chunks only bound the memory that running statistics take.
-        self.capacity = plan.draws if is_traced(state) and plan.store else plan.capacity
+        self.capacity = plan.draws if traced and plan.store else plan.capacity
         thin = None if plan.thin == 1 else np.uint32(plan.thin)
         kernel = setup.start.kernel.tuned(state.adapter)
         self.shared = devices.share((kernel, plan.keep, setup.start.key, thin))

@@ -35,18 +35,18 @@ def run_chains(
 ) -> RunState:
     """Do what `storage` lacks of the run, or less after Ctrl-C or a black box's failure."""
     warmup = Warmup(setup, devices)
-    state = warmup.begin()
+    state, traced = warmup.begin(), is_traced(warmup.fresh)
     state = storage.resume(begin_drawing(state, setup, plan) if storage.draws else state)
 
     def after_windows(state: RunState, stage: Stage, _: None) -> bool:
-        if not stage.batch and not is_traced(state):
+        if not stage.batch and not traced:
             first, last = (int(warmup.ends[n]) for n in stage[:2])
             monitor.watch.checking(monitor.report)(last - first, state.chains.faults)
             storage.add_windows(state, int(stage.last), last)
         return False
 
-    stages = warmup.stages(storage.windows, plan.stepwise and not is_traced(state))
-    state = _iterate(warmup.advance, state, stages, after_windows)
+    stages = warmup.stages(storage.windows, plan.stepwise and not traced)
+    state = _iterate(warmup.advance, state, stages, after_windows, traced)
 
     def after_chunk(state: RunState, stage: Stage, records: PyTree) -> bool:
         # Waiting keeps one chunk in memory. Unlike NumPy's, this wait ends at Ctrl-C.
@@ -59,13 +59,13 @@ def run_chains(
 
     if not storage.draws:
         state = begin_drawing(state, setup, plan)
-    if not is_traced(state):
+    if not traced:
         held.enter_context(monitor.interruption)
-    drawing = Drawing(state, setup, plan, devices, monitor.watch)
+    drawing = Drawing(state, setup, plan, devices, monitor.watch, traced)
     while True:
         advance = functools.partial(drawing.advance, storage.planned)
         state = _iterate(
-            advance, state, drawing.stages(storage.draws, storage.planned), after_chunk
+            advance, state, drawing.stages(storage.draws, storage.planned), after_chunk, traced
         )
         if not plan.ess or storage.draws < storage.planned or monitor.watch.has_failed(state):
             return state
@@ -82,6 +82,7 @@ def _iterate(
     state: RunState,
     stages: Sequence[tuple[int, int, int]],
     after: Callable[[RunState, Stage, PyTree], bool],
+    traced: bool,
 ) -> RunState:
     """Advance through `stages`, until `after` one of them says to stop.
 
@@ -89,7 +90,7 @@ def _iterate(
     them all together.
     """
     table = np.array(stages, np.int64).reshape(-1, 3)
-    if len(table) > 1 and is_traced(state):
+    if len(table) > 1 and traced:
 
         def turn(state: RunState, row: Array) -> tuple[RunState, PyTree]:
             new, _ = advance(state, Stage(*row))

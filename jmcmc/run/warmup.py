@@ -123,8 +123,10 @@ class Warmup:
             positions, wanted = _either(stage.batch > 0, extra, own) if self.batches else own()
         if not is_traced(wanted) and not wanted.any():
             return state.states, wanted
-        there, valid = jax.block_until_ready(self._chains_at(positions, state.states.memory))
-        return there.states, wanted & namespace(valid).asarray(valid)
+        there, valid = self._chains_at(positions, state.states.memory)
+        if wanted is everyone:  # With nothing to wait for, Python runs ahead of the device.
+            return there.states, valid
+        return there.states, wanted & namespace(valid).asarray(jax.block_until_ready(valid))
 
     def _chains_at(self, positions: PyTree, memories: PyTree) -> tuple[Chains, jax.Array]:
         placed = self.setup.start.chains_at(*self.devices.split((positions, memories)))
