@@ -52,7 +52,12 @@ class Draw(NamedTuple):
         coordinates, _, gradient = state.coordinates
         if gradient is None:
             gradient = target.value_and_gradient(coordinates, state.position)[1]
-        return cls(coordinates, jnp.where(jnp.isfinite(gradient), gradient, 0))
+        return cls(coordinates, finite_or_zero(gradient))
+
+
+def finite_or_zero(gradient: jax.Array) -> jax.Array:
+    """Leapfrog is reversible under any force, so none at all is a valid stand-in for NaN."""
+    return jnp.where(jnp.isfinite(gradient), gradient, 0)
 
 
 class FisherMetric(Adapter):

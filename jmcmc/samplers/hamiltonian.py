@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jmcmc.adaptation import FisherMetric, StepSize
 from jmcmc.adaptation import metric as metrics
+from jmcmc.adaptation.fisher import finite_or_zero
 from jmcmc.adaptation.hamiltonian import HamiltonianAdapter, Overrides, Transition
 from jmcmc.adaptation.trajectory import TrajectoryLength
 from jmcmc.core import random, settings
@@ -52,7 +53,7 @@ class Leapfrog(NamedTuple):
 
     def sample_momentum(self, key: jax.Array, temperature: ArrayLike) -> IntegratorState:
         point, gradient = here(self.state)._replace(position=None), self.state.cache.gradient
-        gradient = _usable(gradient)
+        gradient = finite_or_zero(gradient)
         momentum = random.normal(key, gradient.shape, gradient.dtype) * temperature**0.5
         return IntegratorState(point, gradient, self.metric.rmatvec(gradient), momentum)
 
@@ -61,7 +62,7 @@ class Leapfrog(NamedTuple):
         momentum = old.momentum + size / 2 * old.force
         coordinates = old.point.coordinates + size * self.metric.matvec(momentum)
         point, gradient = self.target.value_and_gradient(coordinates, self.state.position)
-        gradient = _usable(gradient)
+        gradient = finite_or_zero(gradient)
         force = self.metric.rmatvec(gradient)
         return IntegratorState(point, gradient, force, momentum + size / 2 * force)
 
@@ -164,8 +165,3 @@ class Hamiltonian(Unconstrained):
         # A dense metric takes several times as many draws as there are dimensions.
         dense = self.metric is None and (self.form == "dense" or affordable)
         return Cost(32, max(300 if chains >= 4 else 600, dense * 10 * dimension // chains))
-
-
-def _usable(gradient: jax.Array) -> jax.Array:
-    """Leapfrog is reversible under any force, so none at all is a valid stand-in for NaN."""
-    return jnp.where(jnp.isfinite(gradient), gradient, 0)
