@@ -9,12 +9,14 @@ from jax.typing import ArrayLike
 
 from jmcmc.adaptation import fisher, schedule, trajectory
 from jmcmc.adaptation.fisher import Draw, FisherMetric
+from jmcmc.adaptation.hierarchy import Traced
 from jmcmc.adaptation.metric import Metric
+from jmcmc.adaptation.reparameterisation import Reparameterisation
 from jmcmc.adaptation.step_size import RobbinsMonro, StepSize
 from jmcmc.adaptation.trajectory import TrajectoryLength
-from jmcmc.core.adapter import Adapter, Settings, Window
+from jmcmc.core.adapter import Adapter, Recorded, Settings, Window
 from jmcmc.core.sampler import Sampler
-from jmcmc.core.state import State
+from jmcmc.core.state import Coordinates, State
 from jmcmc.core.target import Target, float_dtype
 from jmcmc.pytree import Array, PyTree, static, take
 
@@ -87,13 +89,16 @@ class HamiltonianAdapter(Adapter):
     target_accept: jax.Array
     default_accept: float = static()
     tolerated_errors: float = static()
+    reparameterises: bool = static(False)
+    reparameterisation: Reparameterisation | None = None
     repeats: jax.Array | None = None
     leapfrog_cost: int = static(0)
 
     def settings(self) -> Settings:
         pieces = filter(None, (self.step_size, self.metric, self.length))
         learned = {name: x for piece in pieces for name, x in piece.settings().items()}
-        return learned if self.repeats is None else learned | {"repeats": self.repeats}
+        extras = {"repeats": self.repeats, "reparameterisation": self.reparameterisation}
+        return learned | {name: x for name, x in extras.items() if x is not None}
 
     def missing(self, sampler: Sampler) -> list[str]:
         return [name.replace("length", "steps") for name in super().missing(sampler)]
@@ -102,6 +107,8 @@ class HamiltonianAdapter(Adapter):
         dimension, dtype = target.dimension(position), float_dtype(position)
         step_size: Array = cast(Dynamics, sampler).step_size
         new = self.replace(metric=self.metric and self.metric.start(sampler, target, position))
+        if self.reparameterises and not target.has_copies:
+            new = new.replace(reparameterisation=Reparameterisation.start(target, position))
         if self.step_size:
             step_size = np.asarray(_usual_step(dimension), dtype)
             new = new.replace(step_size=self.step_size.replace(value=step_size))
@@ -139,6 +146,32 @@ class HamiltonianAdapter(Adapter):
         settled = window.start >= schedule.UNSETTLED_UNTIL
         counts = large_errors + (settled & new.large_error), steps + settled
         return new.state, HamiltonianState(Draw.at(target, new.state), step_size, *counts, highest)
+
+    def reparameterise(
+        self, sampler: Sampler, target: Target, chains: Recorded, window: Window
+    ) -> tuple[Self, Recorded]:
+        if (old := self.reparameterisation) is None:
+            return self, chains
+        example, cache, adaptation, history = chains
+        # The chains' present draws follow their histories, so that one pass changes both.
+        draws = jax.tree.map(
+            lambda past, now: jnp.concatenate([past, now[:, None]], 1), history.draw, adaptation.draw
+        )
+        shape = draws.coordinates.shape
+        rows = jax.tree.map(lambda x: x.reshape(-1, shape[-1]), draws)
+        filled = jnp.tile(jnp.append(window.filled, True), shape[0])
+        first, last = schedule.REPARAMETERISING
+        new, rows, rise = jax.lax.cond(
+            (window.end >= first) & (window.end <= last),
+            lambda: old.refitted(Traced.of(target, example), rows, filled),
+            lambda: (old, rows, jnp.zeros_like(rows.coordinates[:, 0])),
+        )
+        draws, rise = jax.tree.map(lambda x: x.reshape(shape), rows), rise.reshape(shape[:2])[:, -1]
+        now = take(draws, np.s_[:, -1])
+        adaptation = adaptation._replace(draw=now, highest=adaptation.highest + rise)
+        history = history._replace(draw=take(draws, np.s_[:, :-1]))
+        cache = cache and Coordinates(now.coordinates, cache.log_jacobian + rise, now.gradient)
+        return self.replace(reparameterisation=new), Recorded(example, cache, adaptation, history)
 
     def end_window(
         self,

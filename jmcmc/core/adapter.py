@@ -30,6 +30,15 @@ class Window(NamedTuple):
     filled: jax.Array
 
 
+class Recorded(NamedTuple):
+    """All chains at the end of a window. `example` is the position of one."""
+
+    example: PyTree
+    cache: PyTree
+    adaptation: PyTree
+    history: PyTree
+
+
 class Adapter(Frozen):
     """What warm-up has learned for a sampler, and how it learns more. This base learns nothing.
 
@@ -74,6 +83,15 @@ class Adapter(Frozen):
         """One chain's step of warm-up: `override`, the sampler's step, and `update`."""
         state = with_settings(sampler, self.override(adaptation)).step(key, target, state)
         return state, self.update(target, state, adaptation)
+
+    def reparameterise(
+        self, sampler: Sampler, target: Target, chains: Recorded, window: Window
+    ) -> tuple[Self, Recorded]:
+        """Before `end_window`: this adapter with new coordinates, and the chains in those.
+
+        :meta private:
+        """
+        return self, chains
 
     def end_window(
         self, sampler: Sampler, adaptation: PyTree, history: PyTree, window: Window

@@ -40,6 +40,7 @@ class Target(Frozen):
 
     `support` has the position's structure. `embed` puts a block's value into the whole position.
     `drops_nan` has `value_and_gradient` leave out the terms of the gradient that are not finite.
+    `has_copies` says that it only stands in for several, such as the rungs of a ladder.
     """
 
     logdensity: Any
@@ -48,6 +49,7 @@ class Target(Frozen):
     cost: int = static(0)
     name: str = static("x")
     drops_nan: bool = static(False)
+    has_copies: bool = static(False)
 
     def __call__(self, position: PyTree) -> Any:
         """The log-density in the user's units, or `None` if the user gave none."""

@@ -6,7 +6,7 @@ from typing import Self, cast
 import jax
 
 from jmcmc.core import callbacks
-from jmcmc.core.adapter import Adapter, Settings, Window, adapter_for, with_settings
+from jmcmc.core.adapter import Adapter, Recorded, Settings, Window, adapter_for, with_settings
 from jmcmc.core.sampler import Cost, Sampler, Traits
 from jmcmc.core.state import State
 from jmcmc.core.target import Block, Target, Undeclared, as_float
@@ -122,9 +122,11 @@ class WrapperAdapter(Adapter):
 
     def start(self, sampler: Sampler, target: Target, position: PyTree) -> Self:
         wrapper = cast(Wrapper, sampler)
+        copies = wrapper.copies(target, position)
+        target = target.replace(has_copies=target.has_copies or copies is not None)
         pairs = zip(self.children, wrapper.blocks(target, position), strict=True)
         children = [own.start(child, *block[:2]) for own, (child, block) in pairs]
-        if (copies := wrapper.copies(target, position)) is None:
+        if copies is None:
             return self.replace(children=tuple(children))
         return self.replace(children=tuple(map(repeat_rows, children, copies)), by_row=True)
 
@@ -142,6 +144,22 @@ class WrapperAdapter(Adapter):
     ) -> Stepped:
         wrapper = cast(Wrapper, sampler)
         return wrapper.advance(key, target, (state, adaptation), self.children, window)
+
+    def reparameterise(
+        self, sampler: Sampler, target: Target, chains: Recorded, window: Window
+    ) -> tuple[Self, Recorded]:
+        if self.by_row:
+            return self, chains
+        blocks = cast(Wrapper, sampler).blocks(target, chains.example)
+        children, recorded = zip(
+            *(
+                own.reparameterise(child, block.target, Recorded(block.value, None, *rest), window)
+                for own, (child, block), *rest in zip(self.children, blocks, *chains[2:], strict=True)
+            ),
+            strict=True,
+        )
+        _, _, adaptation, history = zip(*recorded, strict=True)
+        return self.replace(children=children), chains._replace(adaptation=adaptation, history=history)
 
     def end_window(
         self, sampler: Sampler, adaptation: PyTree, history: PyTree, window: Window

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jmcmc import engines
 from jmcmc.adaptation import extra_starts, rescue, schedule
 from jmcmc.core import random
-from jmcmc.core.adapter import Adapter, Window
+from jmcmc.core.adapter import Adapter, Recorded, Window
 from jmcmc.core.kernel import Kernel
 from jmcmc.core.start import check_starts
 from jmcmc.core.state import State
@@ -38,7 +38,7 @@ class Warmup:
 
     def __init__(self, setup: Setup, devices: Devices) -> None:
         self.setup, self.devices, start = setup, devices, setup.start
-        self.fresh, valid = self._chains_at(start.positions, start.memory)
+        self.fresh, valid = self._chains_at(start.adapter, start.positions, start.memory)
         check_starts(start.kernel.target, start.positions, self.fresh.states, valid)
 
         lengths = schedule.window_lengths(setup.warmup)
@@ -123,13 +123,16 @@ class Warmup:
             positions, wanted = _either(stage.batch > 0, extra, own) if self.batches else own()
         if not is_traced(wanted) and not wanted.any():
             return state.states, wanted
-        there, valid = self._chains_at(positions, state.states.memory)
+        there, valid = self._chains_at(state.adapter, positions, state.states.memory)
         if wanted is everyone:  # With nothing to wait for, Python runs ahead of the device.
             return there.states, valid
         return there.states, wanted & namespace(valid).asarray(jax.block_until_ready(valid))
 
-    def _chains_at(self, positions: PyTree, memories: PyTree) -> tuple[Chains, jax.Array]:
-        placed = self.setup.start.chains_at(*self.devices.split((positions, memories)))
+    def _chains_at(
+        self, adapter: Adapter, positions: PyTree, memories: PyTree
+    ) -> tuple[Chains, jax.Array]:
+        start = self.setup.start._replace(adapter=adapter)
+        placed = start.chains_at(*self.devices.split((positions, memories)))
         return self.devices.fetch(placed)
 
     def _window_at(self, share: float) -> int:
@@ -195,7 +198,10 @@ def _run_windows(
             states, adaptation, history = take((states, adaptation, history), donors)
             restarted |= donors != numbers
         sampler = kernel.tuned(adapter).sampler
-        adapter, adaptation = adapter.end_window(sampler, adaptation, history, window)
+        recorded = Recorded(take(states.position, 0), states.cache, adaptation, history)
+        adapter, recorded = adapter.reparameterise(sampler, target, recorded, window)
+        adapter, adaptation = adapter.end_window(sampler, *recorded[2:], window)
+        states = states.replace(cache=recorded.cache)
         anchor = select(end <= schedule.RESCUE[1], states.position, chains.anchor)
         return Chains(states, adaptation, overdispersed, anchor, restarted, faults), adapter
 

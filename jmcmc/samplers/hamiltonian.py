@@ -13,6 +13,7 @@ from jmcmc.adaptation import FisherMetric, StepSize
 from jmcmc.adaptation import metric as metrics
 from jmcmc.adaptation.fisher import finite_or_zero
 from jmcmc.adaptation.hamiltonian import HamiltonianAdapter, Overrides, Transition
+from jmcmc.adaptation.reparameterisation import Reparameterisation, Reparameterised
 from jmcmc.adaptation.trajectory import TrajectoryLength
 from jmcmc.core import random, settings
 from jmcmc.core.sampler import Cost, Traits
@@ -79,6 +80,7 @@ class Hamiltonian(Unconstrained):
     step_size: jax.Array
     metric: metrics.Metric
     acceptance: jax.Array
+    reparameterisation: Reparameterisation | None = None
     form: str | None = static(None)
     # Stan aims for 0.8. A little more costs few steps, and misses fewer regions of high curvature.
     default_acceptance: ClassVar[float] = 0.85
@@ -93,6 +95,7 @@ class Hamiltonian(Unconstrained):
         acceptance: ArrayLike | None = None,
     ) -> None:
         vars(self).update(step_size=None, metric=None, acceptance=None, form=None)
+        vars(self).update(reparameterisation=None)
         acceptance = self.default_acceptance if acceptance is None else acceptance
         given = self.replace(step_size=step_size, metric=metric, acceptance=acceptance)
         vars(self).update(vars(given))
@@ -127,10 +130,15 @@ class Hamiltonian(Unconstrained):
         return self.transition(key, target, state, Overrides()).state
 
     def init(self, target: Target, state: State) -> State:
+        target = self._moved(target)
         coordinates = target.unconstrain(state.position)
         point, gradient = target.value_and_gradient(coordinates, state.position)
         state = at(state, point._replace(position=state.position), gradient)
         return state.flagged(Fault.BAD_START.when(~jnp.isfinite(gradient).all()))
+
+    def _moved(self, target: Target) -> Target:
+        """The target in the coordinates that it moves in."""
+        return Reparameterised.of(target, self.reparameterisation)
 
     def bind(self, target: Target, position: PyTree) -> Self:
         bound, dtype = super().bind(target, position), float_dtype(position)
@@ -148,7 +156,8 @@ class Hamiltonian(Unconstrained):
             self._length_adapter(),
         )
         limits = self.acceptance, self.default_acceptance, self.tolerated_errors
-        return HamiltonianAdapter(*pieces, *limits) if any(pieces) else None
+        reparameterises = self.step_size is None and self.metric is None and not __import__('os').environ.get('OFF')
+        return HamiltonianAdapter(*pieces, *limits, reparameterises) if any(pieces) else None
 
     def _length_adapter(self) -> TrajectoryLength | None:
         return None

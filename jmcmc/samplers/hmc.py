@@ -86,7 +86,7 @@ class HMC(Hamiltonian):
         self, key: jax.Array, target: Target, state: State, overrides: Overrides
     ) -> Transition:
         steps, size = self._steps_and_size(state.count)
-        size, integrator = size * overrides.factor, Leapfrog(target, self.metric, state)
+        size, integrator = size * overrides.factor, Leapfrog(self._moved(target), self.metric, state)
         start = integrator.sample_momentum(key, overrides.temperature)
         follow = functools.partial(integrate, integrator, overrides.temperature)
         if self.steps is None:

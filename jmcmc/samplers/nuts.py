@@ -81,7 +81,8 @@ class NUTS(Hamiltonian):
     def transition(
         self, key: jax.Array, target: Target, state: State, overrides: Overrides
     ) -> Transition:
-        integrator, temperature = Leapfrog(target, self.metric, state), overrides.temperature
+        integrator = Leapfrog(self._moved(target), self.metric, state)
+        temperature = overrides.temperature
         start = integrator.sample_momentum(key, temperature)
         forwards = random.bits(key)
 

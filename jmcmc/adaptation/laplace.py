@@ -1,0 +1,123 @@
+"""Fit a `Noncentring` at one point, from the likelihood's gradient and Hessian there."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmcmc.adaptation.hierarchy import Group, Traced, indices, size
+from jmcmc.adaptation.metric import matmul
+from jmcmc.adaptation.noncentring import (
+    Dense,
+    Diagonal,
+    Noncentring,
+    Prior,
+    joined,
+    part,
+    with_parts,
+)
+from jmcmc.tracing.terms import Term
+
+# Hessian products that estimate a group's diagonal. It is exact if the group is no larger, or if
+# its entries are independent.
+_PROBES = 16
+# As a share of a coordinate's precision among the draws, the least that it is taken to have.
+_FLOOR = 0.02
+
+
+def fit(traced: Traced, point: jax.Array, variances: jax.Array) -> Noncentring:
+    """At the mean of draws that have these variances. Where that fails, it is not finite."""
+    groups, noise, layout, _ = traced.hierarchy
+    log_noise, *logs = traced.log_factors([noise, *(group.prior for group in groups)], point)
+    # With each prior's residual held at its scale, the rest of the density is the likelihood, and
+    # the derivative in that residual is the prior's precision: exactly, if it is normal.
+    held = {
+        group.prior: jnp.exp(-log) * jnp.ones(np.prod(group.prior.residual.shape, dtype=int), log.dtype)
+        for group, log in zip(groups, logs, strict=True)
+    }
+
+    def density(residuals: list[jax.Array]) -> jax.Array:
+        return traced.logdensity(point, dict(zip(held, residuals, strict=True)))
+
+    pulls = jax.grad(density)(list(held.values()))
+    weights = [abs(pull) * scale for pull, scale in zip(pulls, held.values(), strict=True)]
+    priors = tuple(_prior(traced, *pair, point) for pair in zip(groups, weights, strict=True))
+    blank = Noncentring.blank(layout, point.dtype)
+    dense = blank.dense._replace(origin=joined(layout.dense, point))
+    new = blank.replace(priors=priors, dense=dense, log_noise=log_noise)
+    return _with_likelihood(new, traced, held, point, variances)
+
+
+def _prior(traced: Traced, group: Group, weights: jax.Array, point: jax.Array) -> Prior:
+    anchor = part(point, group.coordinates)
+    residual, linear = jax.linearize(
+        lambda x: traced.residual(group.prior, with_parts(point, {group.coordinates: x})), anchor
+    )
+    if group.is_rotated:
+        rows = jax.vmap(linear)(jnp.eye(len(anchor), dtype=anchor.dtype))
+        precision, basis = jnp.linalg.eigh(matmul(rows * weights, rows.T))
+        is_null = precision < 8 * jnp.finfo(anchor.dtype).eps * precision[-1]
+        covariance = matmul(basis * jnp.where(is_null, 0, 1 / precision), basis.T)
+        inverse, precision = matmul(covariance, rows * weights), jnp.where(is_null, 0, precision)
+    else:
+        slope = linear(jnp.ones_like(anchor))
+        inverse, basis, precision = 1 / slope, None, weights * slope**2
+    prior = Prior(anchor, anchor, inverse, basis, precision)
+    return prior._replace(centre=prior.location(residual))
+
+
+def _with_likelihood(
+    fitted: Noncentring,
+    traced: Traced,
+    held: dict[Term, jax.Array],
+    point: jax.Array,
+    variances: jax.Array,
+) -> Noncentring:
+    layout, scales = traced.hierarchy.layout, fitted.scales(traced, point)
+    origin = with_parts(point, fitted.deviations(traced, point, scales))
+
+    def likelihood(vector: jax.Array) -> jax.Array:
+        deviations = {own: part(vector, own) for own in layout.dense + layout.diagonal}
+        return traced.logdensity(fitted.assemble(traced, point, deviations, scales), held)
+
+    gradient, hessian = jax.linearize(jax.grad(likelihood), origin)
+    inside, width = indices(layout.dense), size(layout.dense)
+    probes = [_probes(own, len(point)) for own in layout.diagonal]
+    directions = np.concatenate([inside[:, None] == np.arange(len(point)), *probes])
+    products = -jax.lax.map(lambda row: hessian(row.astype(point.dtype)), directions.astype(np.int8))
+    columns, *images = jnp.split(products, np.cumsum([width, *map(len, probes[:-1])]))
+
+    curvature, slope, diagonal = columns[:, inside], gradient[inside], []
+    for own, probe, image in zip(layout.diagonal, probes, images, strict=True):
+        entries = jnp.maximum(part((probe.astype(point.dtype) * image).sum(0), own), 0)
+        cross = columns[:, own.start : own.stop]
+        coupling = jnp.where(entries > 0, cross / entries, 0)
+        # A direction that has neither prior nor likelihood still needs some precision.
+        entries = jnp.maximum(entries, jnp.where(scales.precision[own] > 0, 0, 1e-6 * entries.max()))
+        diagonal.append(Diagonal(entries, part(gradient, own) + entries * part(origin, own), coupling))
+        curvature -= matmul(coupling, cross.T)
+        slope -= matmul(coupling, part(gradient, own))
+
+    is_plain = ~np.isin(inside, indices(layout.groups))
+    rounding = 16 * jnp.finfo(point.dtype).eps * abs(jnp.diagonal(columns[:, inside]))
+    floor = rounding + jnp.where(is_plain, _FLOOR / variances[inside], 0)
+    dense = Dense(origin[inside], slope, _positive_part(curvature, floor), floor)
+    return fitted.replace(diagonal=tuple(diagonal), dense=dense)
+
+
+def _probes(own: range, dimension: int) -> np.ndarray:
+    """Rows that share out a group's entries. Random signs make others' terms average out."""
+    rows = np.zeros((min(_PROBES, len(own)), dimension), np.int8)
+    signs = np.random.default_rng(0).choice([-1, 1], len(own))
+    rows[np.arange(len(own)) % len(rows), own] = signs
+    return rows
+
+
+def _positive_part(matrix: jax.Array, floor: jax.Array) -> jax.Array:
+    """Without its negative eigenvalues, found in units in which rounding harms no coordinate."""
+    if not len(matrix):
+        return matrix
+    units = jnp.sqrt(abs(jnp.diagonal(matrix)) + floor)
+    units = jnp.where(units > 0, units, 1)
+    values, vectors = jnp.linalg.eigh(matrix / jnp.outer(units, units))
+    root = units[:, None] * vectors * jnp.sqrt(jnp.maximum(values, 0))
+    return matmul(root, root.T)
