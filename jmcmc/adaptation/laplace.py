@@ -22,6 +22,8 @@ from jmcmc.tracing.terms import Term
 _PROBES = 16
 # As a share of a coordinate's precision among the draws, the least that it is taken to have.
 _FLOOR = 0.02
+# A prior is followed until its sd is this many roundings of its location.
+_ROUNDINGS = 64
 
 
 def fit(traced: Traced, point: jax.Array, variances: jax.Array) -> Noncentring:
@@ -40,14 +42,14 @@ def fit(traced: Traced, point: jax.Array, variances: jax.Array) -> Noncentring:
 
     pulls = jax.grad(density)(list(held.values()))
     weights = [abs(pull) * scale for pull, scale in zip(pulls, held.values(), strict=True)]
-    priors = tuple(_prior(traced, *pair, point) for pair in zip(groups, weights, strict=True))
+    priors = tuple(_prior(traced, *pair, point, variances) for pair in zip(groups, weights, strict=True))
     blank = Noncentring.blank(layout, point.dtype)
     dense = blank.dense._replace(origin=joined(layout.dense, point))
     new = blank.replace(priors=priors, dense=dense, log_noise=log_noise)
     return _with_likelihood(new, traced, held, point, variances)
 
 
-def _prior(traced: Traced, group: Group, weights: jax.Array, point: jax.Array) -> Prior:
+def _prior(traced: Traced, group: Group, weights: jax.Array, point: jax.Array, variances: jax.Array) -> Prior:
     anchor = part(point, group.coordinates)
     residual, linear = jax.linearize(
         lambda x: traced.residual(group.prior, with_parts(point, {group.coordinates: x})), anchor
@@ -61,8 +63,12 @@ def _prior(traced: Traced, group: Group, weights: jax.Array, point: jax.Array) -
     else:
         slope = linear(jnp.ones_like(anchor))
         inverse, basis, precision = 1 / slope, None, weights * slope**2
-    prior = Prior(anchor, anchor, inverse, basis, precision)
-    return prior._replace(centre=prior.location(residual))
+    prior = Prior(anchor, anchor, inverse, basis, precision, anchor)
+    centre = prior.location(residual)
+    squares = centre**2 + part(variances, group.coordinates) * bool(group.locations)
+    squares = jnp.full_like(squares, squares.max()) if group.is_rotated else squares
+    least = (_ROUNDINGS * jnp.finfo(anchor.dtype).eps) ** 2 * squares * (group.effect is None)
+    return prior._replace(centre=centre, least_variance=least)
 
 
 def _with_likelihood(

@@ -34,6 +34,7 @@ class Prior(NamedTuple):
         inverse: the residual's Jacobian, inverted: a vector, or a matrix for a rotated group.
         basis: for a rotated group, the columns in which its prior is diagonal.
         precision: of each deviation, at unit scale.
+        least_variance: below this, rounding would hide a deviation from its location.
     """
 
     anchor: Array
@@ -41,6 +42,7 @@ class Prior(NamedTuple):
     inverse: Array
     basis: Array | None
     precision: Array
+    least_variance: Array
 
     def location(self, residual: jax.Array) -> jax.Array:
         """From the residual at the anchor."""
@@ -97,7 +99,7 @@ class Noncentring(Frozen):
         def prior(count: int, residuals: int) -> Prior:
             inverse = zeros((count, residuals) if residuals else count)
             basis = np.eye(count, dtype=dtype) if residuals else None
-            return Prior(zeros(count), zeros(count), inverse, basis, ones(count))
+            return Prior(zeros(count), zeros(count), inverse, basis, ones(count), zeros(count))
 
         return cls(
             tuple(map(prior, map(len, layout.groups), layout.rotated)),
@@ -141,7 +143,9 @@ class Noncentring(Frozen):
         log_noise, *logs = map(_bounded, traced.log_factors(wanted, with_parts(vector, fixed)))
         precision, log_stretch = {}, {}
         for group, prior, own, effect in zip(groups, self.priors, logs[::2], logs[1::2], strict=True):
-            precision[group.coordinates] = prior.precision * jnp.exp(2 * _bounded(own - effect))
+            exact = prior.precision * jnp.exp(2 * _bounded(own - effect))
+            # A deviation that rounds to zero escapes its prior. So the funnel resumes above that.
+            precision[group.coordinates] = exact / (1 + exact * prior.least_variance)
             if group.effect:
                 log_stretch[group.coordinates] = jnp.broadcast_to(effect, prior.precision.shape)
         return Scales(precision, log_stretch, jnp.exp(2 * (log_noise - self.log_noise)))

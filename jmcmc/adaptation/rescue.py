@@ -78,6 +78,14 @@ def donors(target: Target, position: PyTree, history: Location, window: Window) 
     return jnp.where(stranded, best, jnp.arange(chains))
 
 
+def largest_fall(dimension: int) -> float:
+    """The most log-density that overdispersion may cost. On a normal it costs 1.5 a coordinate.
+
+    Much more means that it has left the neck of a funnel sideways, and would be flung far away.
+    """
+    return 10.0 * dimension + 50
+
+
 def overdispersed(
     target: Target, unconstrained: PyTree, position: PyTree, history: Location, window: Window
 ) -> PyTree:

@@ -32,6 +32,7 @@ class Traits(NamedTuple):
         whole_block: whether it draws all of its block at once, given the rest.
         tempered: whether it crosses between modes by tempering.
         statistics: which of ArviZ's `diverging`, `n_steps` and `reached_max_treedepth` it has.
+        coordinates: from a target, the same in the coordinates that `state.cache` is in.
     """
 
     label: str
@@ -45,6 +46,7 @@ class Traits(NamedTuple):
     whole_block: bool = False
     tempered: bool = False
     statistics: frozenset[str] = frozenset()
+    coordinates: Callable[[Target], Target] = lambda target: target
 
 
 class Cost(NamedTuple):

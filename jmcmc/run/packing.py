@@ -31,7 +31,7 @@ def packed(
         return setup, stage_keep(keep, setup.example), lambda result: result
     codes, faults = _encode_all(form, kernel.target.support, start.positions)
     if not is_traced(faults) and np.asarray(faults).any():
-        chains, valid = start.chains_at(start.positions, None)
+        chains, valid = start.chains_at(start.adapter, start.positions, None)
         check_starts(kernel.target, start.positions, chains.states, valid)
     example = example_of(codes)
     coded = kernel.replace(target=bind_target(form, form.support, example))

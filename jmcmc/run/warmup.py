@@ -51,9 +51,10 @@ class Warmup:
         is_long = setup.warmup >= schedule.SHORTEST_TO_RESTART
         self.overdisperses = is_long and setup.shared_start and setup.chains > 1
         self.batches = (is_long and self._takes_extra_starts()) * extra_starts.batches(setup.chains)
+        self.fall = np.float32(rescue.largest_fall(dimension) if self.overdisperses else np.inf)
         restarts = self.overdisperses or self.batches
         self.restart_at = self._window_at(schedule.RESTART_AT) if restarts else 0
-        shared = start.kernel, start.key, start.steps_taken, self.ends.astype(np.int32)
+        shared = start.kernel, start.key, start.steps_taken, self.ends.astype(np.int32), self.fall
         self.shared = devices.share(shared) if setup.warmup else ()
 
     def begin(self) -> RunState:
@@ -131,8 +132,7 @@ class Warmup:
     def _chains_at(
         self, adapter: Adapter, positions: PyTree, memories: PyTree
     ) -> tuple[Chains, jax.Array]:
-        start = self.setup.start._replace(adapter=adapter)
-        placed = start.chains_at(*self.devices.split((positions, memories)))
+        placed = self.setup.start.chains_at(adapter, *self.devices.split((positions, memories)))
         return self.devices.fetch(placed)
 
     def _window_at(self, share: float) -> int:
@@ -165,6 +165,7 @@ def _run_windows(
     key: jax.Array,
     count: jax.Array,
     ends: jax.Array,
+    largest_fall: jax.Array,
     adapter: Adapter,
     chains: Chains,
     restarts: State,
@@ -202,9 +203,12 @@ def _run_windows(
         adapter, recorded = adapter.reparameterise(sampler, target, recorded, window)
         adapter, adaptation = adapter.end_window(sampler, *recorded[2:], window)
         states = states.replace(cache=recorded.cache)
+        if __import__("os").environ.get("DBG"): jax.debug.print("W {e} eps {s} lp {l} lj {j} u {u} g {g} x {x} r {r}", e=end, s=adapter.step_size.value, l=states.logdensity, j=states.cache.log_jacobian, u=abs(states.cache.vector).max(1), g=abs(states.cache.gradient).max(1), x=states.cache.vector[:,int(__import__("os").environ["DBG"])], r=restarted)
         anchor = select(end <= schedule.RESCUE[1], states.position, chains.anchor)
         return Chains(states, adaptation, overdispersed, anchor, restarted, faults), adapter
 
+    if restarts.logdensity is not None:
+        restarting &= ~(chains.states.logdensity - restarts.logdensity > largest_fall)
     states = jax.vmap(select)(restarting, restarts, chains.states)
     return jax.lax.fori_loop(first, last, run_window, (chains._replace(states=states), adapter))
 

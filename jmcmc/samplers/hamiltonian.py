@@ -166,7 +166,8 @@ class Hamiltonian(Unconstrained):
         traits = super().traits()
         form = "" if self.metric is None else f", {self.metric.form} metric"
         statistics = frozenset(["diverging", "n_steps"])
-        return traits._replace(label=traits.label + form, uses_gradient=True, statistics=statistics)
+        traits = traits._replace(label=traits.label + form, coordinates=self._moved)
+        return traits._replace(uses_gradient=True, statistics=statistics)
 
     def cost(self, target: Target, position: PyTree, chains: int) -> Cost:
         dimension = target.dimension(position)

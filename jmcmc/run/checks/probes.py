@@ -90,7 +90,7 @@ def _find_flat(result: Result, start: Start, check: Check, first: PyTree) -> Che
         moved = [np.array(leaf) for leaf in leaves]
         with np.errstate(over="ignore"):
             moved[number].reshape(len(states.count), -1)[:, entry - firsts[number]] += distance
-        far, _ = start.chains_at(structure.unflatten(moved), states.memory)
+        far, _ = start.chains_at(start.adapter, structure.unflatten(moved), states.memory)
         return bool((np.asarray(far.states.logdensity) >= states.logdensity - 0.01).all())
 
     for entry in np.argsort(-sizes)[: min(_MOST_PROBED, np.count_nonzero(sizes))]:

@@ -57,7 +57,7 @@ def checks(start: Start, kernel: Kernel, state: RunState, keep: Staged | None) -
     positions = _first_chains(states.position)
     plain = None
     if not is_traced((kernel, found)):
-        again = start.chains_at(states.position, states.memory)[0].states
+        again = start.chains_at(state.adapter, states.position, states.memory)[0].states
         plain = _first_chains(_of_states(again))
         plain |= {_KEEP: keep_all(keep, positions)} if keep else {}
     wrong = _disagreements(kernel, keep, positions, found, plain)
@@ -104,7 +104,7 @@ def _disagreements(
     if not found:
         return {}
     by_leaf = isinstance(found.get(_GRADIENT), list)
-    plain, errors = _with_tolerance(kernel.target, keep, positions, tuple(found), by_leaf)
+    plain, errors = _with_tolerance(kernel, keep, positions, tuple(found), by_leaf)
     return {name: _differ(name, found[name], plain[name], errors[name]) for name in found}
 
 
@@ -132,7 +132,7 @@ def _differ(quantity: str, found: PyTree, plain: PyTree, errors: PyTree) -> Arra
 
 @functools.partial(jax.jit, static_argnames=("quantities", "by_leaf"))
 def _with_tolerance(
-    exact: Target,
+    kernel: Kernel,
     keep: Staged | None,
     positions: PyTree,
     quantities: tuple[str, ...],
@@ -147,8 +147,8 @@ def _with_tolerance(
         def nudge_data(x: jax.Array) -> jax.Array:  # A count must stay whole.
             return jnp.where(x == jnp.round(x), x, nudged(x, trial)) if is_float(x) else x
 
-        logdensity, record = jax.tree.map(nudge_data, (exact.logdensity, keep))
-        target = exact.replace(logdensity=logdensity)
+        logdensity, record = jax.tree.map(nudge_data, (kernel.target.logdensity, keep))
+        target = kernel.target.replace(logdensity=logdensity)
 
         def at(position: PyTree) -> tuple[Values, Values]:
             position = jax.tree.map(
@@ -162,7 +162,8 @@ def _with_tolerance(
                     return target(position) if quantity == _DENSITY else record(position)
                 if by_leaf:
                     return _gradient(target, position)
-                return target.value_and_gradient(target.unconstrain(position), position)[1]
+                moved = kernel.sampler.traits().coordinates(target)
+                return moved.value_and_gradient(moved.unconstrain(position), position)[1]
 
             return with_errors(lambda: {quantity: compute(quantity) for quantity in quantities})
 
