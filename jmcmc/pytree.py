@@ -52,6 +52,11 @@ class Frozen:
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A field that is newer than a pickle takes its default."""
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        vars(self).update({f.name: f.default for f in fields if f.name not in state}, **state)
+
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
         node = object.__new__(type(self))

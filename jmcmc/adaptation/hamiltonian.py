@@ -9,10 +9,10 @@ from jax.typing import ArrayLike
 
 from jmcmc.adaptation import fisher, schedule, trajectory
 from jmcmc.adaptation.fisher import Draw, FisherMetric
-from jmcmc.adaptation.hierarchy import Traced
 from jmcmc.adaptation.metric import Metric
 from jmcmc.adaptation.reparameterisation import Reparameterisation
 from jmcmc.adaptation.step_size import RobbinsMonro, StepSize
+from jmcmc.adaptation.traced import Traced
 from jmcmc.adaptation.trajectory import TrajectoryLength
 from jmcmc.core.adapter import Adapter, Recorded, Settings, Window
 from jmcmc.core.sampler import Sampler
@@ -25,6 +25,8 @@ from jmcmc.pytree import Array, PyTree, static, take
 _EXTRA_ENERGY, _HIGHEST_TEMPERATURE = 10.0, 4.0
 # What users of Stan commonly raise `adapt_delta` to, where curvature varies.
 _HIGHEST_TARGET = 0.95
+# Chains that cannot enter a funnel do not see it. So a map that seems this much worse gets a trial.
+_BENEFIT_OF_DOUBT = 1.5
 
 
 class Overrides(NamedTuple):
@@ -79,6 +81,7 @@ class HamiltonianAdapter(Adapter):
         target_accept: what the step size is tuned for. It rises while over a share of
             `tolerated_errors` of the transitions have large energy errors.
         default_accept: the sampler's usual target. A higher one shows that curvature varies.
+        reparameterises: whether to look for a `reparameterisation` to learn.
         repeats: trajectories in each step, on a target so cheap that there may be several.
         leapfrog_cost: the operations in one leapfrog step.
     """
@@ -107,7 +110,7 @@ class HamiltonianAdapter(Adapter):
         dimension, dtype = target.dimension(position), float_dtype(position)
         step_size: Array = cast(Dynamics, sampler).step_size
         new = self.replace(metric=self.metric and self.metric.start(sampler, target, position))
-        if self.reparameterises and not target.has_copies:
+        if self.reparameterises:
             new = new.replace(reparameterisation=Reparameterisation.start(target, position))
         if self.step_size:
             step_size = np.asarray(_usual_step(dimension), dtype)
@@ -155,15 +158,18 @@ class HamiltonianAdapter(Adapter):
         example, cache, adaptation, history = chains
         # The chains' present draws follow their histories, so that one pass changes both.
         draws = jax.tree.map(
-            lambda past, now: jnp.concatenate([past, now[:, None]], 1), history.draw, adaptation.draw
+            lambda past, now: jnp.concatenate([past, now[:, None]], 1),
+            history.draw,
+            adaptation.draw,
         )
         shape = draws.coordinates.shape
         rows = jax.tree.map(lambda x: x.reshape(-1, shape[-1]), draws)
         filled = jnp.tile(jnp.append(window.filled, True), shape[0])
-        first, last = schedule.REPARAMETERISING
+        first, trials, last = schedule.REPARAMETERISING
+        tolerance = jnp.where(window.end <= trials, _BENEFIT_OF_DOUBT, 1.0)
         new, rows, rise = jax.lax.cond(
             (window.end >= first) & (window.end <= last),
-            lambda: old.refitted(Traced.of(target, example), rows, filled),
+            lambda: old.refitted(cast(Traced, Traced.of(target, example)), rows, filled, tolerance),
             lambda: (old, rows, jnp.zeros_like(rows.coordinates[:, 0])),
         )
         draws, rise = jax.tree.map(lambda x: x.reshape(shape), rows), rise.reshape(shape[:2])[:, -1]

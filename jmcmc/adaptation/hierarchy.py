@@ -3,18 +3,13 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.core.support import Real
-from jmcmc.core.target import Target
-from jmcmc.pytree import PyTree
-from jmcmc.tracing import jaxprs, terms
-from jmcmc.tracing.staging import Program, Staged, stage
+from jmcmc.tracing import terms
+from jmcmc.tracing.staging import Program
 from jmcmc.tracing.terms import Leaf, Term, Terms, overlap
 
 # A group whose entries are tied together takes a dense basis, and so must be no larger than this.
@@ -80,60 +75,6 @@ class Hierarchy(NamedTuple):
     terms: Terms
 
 
-class Traced(NamedTuple):
-    """A target with its hierarchy, evaluated at unconstrained coordinates."""
-
-    target: Target
-    like: PyTree
-    staged: Staged
-    hierarchy: Hierarchy
-
-    @classmethod
-    def of(cls, target: Target, like: PyTree) -> "Traced":
-        staged = target.logdensity if isinstance(target.logdensity, Staged) else stage(target, like)
-        pairs = target.leaves(like)
-        sizes = [math.prod(support.free_shape(leaf.shape)) for support, leaf in pairs]
-        ranges = itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(sizes)]))
-        leaves = tuple(
-            Leaf(own, support.is_entrywise, type(support) is Real)
-            for own, (support, _) in zip(ranges, pairs, strict=True)
-        )
-        return cls(target, like, staged, _hierarchy(staged.program, leaves))
-
-    def residual(self, term: Term, coordinates: jax.Array) -> jax.Array:
-        name = term.residual.name
-        return self._values([name], coordinates)[name].ravel().astype(coordinates.dtype)
-
-    def log_factors(self, wanted: Iterable[Term | None], coordinates: jax.Array) -> list[jax.Array]:
-        """For each term, the log of what multiplies its residual: a scalar, or one for each entry."""
-        wanted = list(wanted)
-        values = self._values([n for t in wanted if t for n, _ in t.factors], coordinates)
-
-        def log_factor(term: Term | None) -> jax.Array:
-            total = jnp.zeros((), coordinates.dtype)
-            for name, power in term.factors if term else ():
-                total += power * jnp.log(abs(values[name])).astype(total.dtype)
-            if term is None or total.size == 1:
-                return total.reshape(())
-            return jnp.broadcast_to(total, term.residual.shape).ravel()
-
-        return list(map(log_factor, wanted))
-
-    def logdensity(self, coordinates: jax.Array, residuals: Mapping[Term, jax.Array]) -> jax.Array:
-        """With the Jacobian, and with these terms reading the given residuals, not their own."""
-        position, log_jacobian = self.target.constrain(coordinates, self.like)
-        arguments = [*self.staged.data, *jax.tree.leaves(position)]
-        shaped = {term: x.reshape(term.residual.shape) for term, x in residuals.items()}
-        (value,), _ = terms.evaluate(self.staged.program.closed.jaxpr, arguments, None, shaped)
-        return value + log_jacobian
-
-    def _values(self, names: list[terms.Name], coordinates: jax.Array) -> dict[terms.Name, PyTree]:
-        position, _ = self.target.constrain(coordinates, self.like)
-        arguments = [*self.staged.data, *jax.tree.leaves(position)]
-        needed = self.hierarchy.terms.ancestors(names)
-        return terms.evaluate(self.staged.program.closed.jaxpr, arguments, needed)[1]
-
-
 def size(ranges: Iterable[range]) -> int:
     return sum(map(len, ranges))
 
@@ -143,19 +84,19 @@ def indices(ranges: Iterable[range]) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=256)
-def _hierarchy(program: Program, leaves: tuple[Leaf, ...]) -> Hierarchy:
-    jaxpr = program.closed.jaxpr
-    found = terms.find(jaxpr, leaves)
+def hierarchy_of(program: Program, leaves: tuple[Leaf, ...]) -> Hierarchy:
+    """Of a program with these arguments. Those that have no coordinates are held fixed."""
+    found = terms.find(program.closed.jaxpr, leaves)
     groups = _groups(found.found)
-    if groups and any(map(_refuses_forward_mode, jaxprs.equations(jaxpr))):
-        groups = ()
     scales = [each for group in groups for each in group.scales]
-    scales += [each for term in found.found if _is_scalar(term) for each in _scales(term)]
+    locations = [each for group in groups for each in group.locations]
+    others = (each for term in found.found if _is_scalar(term) for each in _scales(term))
+    scales += [each for each in others if not overlap([each], locations)]
     diagonal, dense = _blocks(groups, scales, leaves, program.cost)
     noise = _noise(found.found, groups, diagonal + dense)
-    tails = terms.merged(
-        term.residual.own for term in found.found if term.logged and _is_real(term, leaves)
-    )
+    real = [leaf.coordinates for leaf in leaves if leaf.is_real]
+    heavy = [term.residual.own for term in found.found if term.logged]
+    tails = terms.merged(own for own in heavy if own and overlap([own], real))
     layout = Layout(
         tuple(group.coordinates for group in groups),
         tuple(group.is_rotated * math.prod(group.prior.residual.shape) for group in groups),
@@ -164,15 +105,6 @@ def _hierarchy(program: Program, leaves: tuple[Leaf, ...]) -> Hierarchy:
         tails,
     )
     return Hierarchy(groups, noise, layout, found)
-
-
-def _is_real(term: Term, leaves: tuple[Leaf, ...]) -> bool:
-    own = term.residual.own
-    return bool(own) and overlap([own], [leaf.coordinates for leaf in leaves if leaf.is_real])
-
-
-def _refuses_forward_mode(equation: jaxprs.core.JaxprEqn) -> bool:
-    return "custom_vjp" in jaxprs.name(equation).lower().replace("customvjp", "custom_vjp")
 
 
 def _scales(term: Term) -> tuple[range, ...]:
@@ -199,7 +131,7 @@ def _centred(term: Term) -> Group | None:
     if residual.own:
         return Group(own, term)
     # Anything else is a prior if it is about as large as its group, or if it holds no data.
-    is_prior = len(own) // 2 <= count and not residual.observed and 1 < len(own)
+    is_prior = len(own) // 2 <= count and not residual.observed and len(own) > 1
     is_small = len(own) <= _LARGEST_ROTATED and count <= 8 * len(own)
     return Group(own, term) if is_prior and is_small else None
 
@@ -258,7 +190,9 @@ def _blocks(
     return tuple(each for each in members if each not in dense), tuple(dense)
 
 
-def _noise(found: tuple[Term, ...], groups: tuple[Group, ...], moved: Iterable[range]) -> Term | None:
+def _noise(
+    found: tuple[Term, ...], groups: tuple[Group, ...], moved: Iterable[range]
+) -> Term | None:
     """The one scaled term that every group enters, beside its own prior."""
     priors = [group.prior for group in groups]
     noises = [

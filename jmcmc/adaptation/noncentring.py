@@ -17,8 +17,9 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jax.typing import DTypeLike
 
-from jmcmc.adaptation.hierarchy import Group, Layout, Traced, size
+from jmcmc.adaptation.hierarchy import Group, Layout, size
 from jmcmc.adaptation.metric import matmul
+from jmcmc.adaptation.traced import Traced
 from jmcmc.pytree import Array, Frozen
 
 Parts = dict[range, jax.Array]
@@ -44,10 +45,12 @@ class Prior(NamedTuple):
     precision: Array
     least_variance: Array
 
-    def location(self, residual: jax.Array) -> jax.Array:
+    def location(self, residual: jax.Array) -> Array:
         """From the residual at the anchor."""
         is_matrix = self.basis is not None
-        return self.anchor - (matmul(self.inverse, residual) if is_matrix else self.inverse * residual)
+        return self.anchor - (
+            matmul(self.inverse, residual) if is_matrix else self.inverse * residual
+        )
 
 
 class Diagonal(NamedTuple):
@@ -103,7 +106,9 @@ class Noncentring(Frozen):
 
         return cls(
             tuple(map(prior, map(len, layout.groups), layout.rotated)),
-            tuple(Diagonal(ones(n), zeros(n), zeros((width, n))) for n in map(len, layout.diagonal)),
+            tuple(
+                Diagonal(ones(n), zeros(n), zeros((width, n))) for n in map(len, layout.diagonal)
+            ),
             Dense(zeros(width), zeros(width), zeros((width, width)), ones(width)),
             zeros(()),
         )
@@ -142,7 +147,9 @@ class Noncentring(Frozen):
         wanted = [noise, *(term for group in groups for term in (group.prior, group.effect))]
         log_noise, *logs = map(_bounded, traced.log_factors(wanted, with_parts(vector, fixed)))
         precision, log_stretch = {}, {}
-        for group, prior, own, effect in zip(groups, self.priors, logs[::2], logs[1::2], strict=True):
+        for group, prior, own, effect in zip(
+            groups, self.priors, logs[::2], logs[1::2], strict=True
+        ):
             exact = prior.precision * jnp.exp(2 * _bounded(own - effect))
             # A deviation that rounds to zero escapes its prior. So the funnel resumes above that.
             precision[group.coordinates] = exact / (1 + exact * prior.least_variance)
@@ -189,7 +196,9 @@ class Noncentring(Frozen):
     ) -> tuple[list[jax.Array], jax.Array, jax.Array]:
         """The diagonal precisions; the dense block's marginal factor L; and L.T times its mean."""
         noise, origin = scales.noise, jnp.asarray(self.dense.origin)
-        own = [scales.precision.get(each, jnp.zeros(len(each), origin.dtype)) for each in layout.dense]
+        own = [
+            scales.precision.get(each, jnp.zeros(len(each), origin.dtype)) for each in layout.dense
+        ]
         prior = concatenated(own, origin)
         matrix = noise * self.dense.curvature + jnp.diag(prior + self.dense.floor)
         slope, precisions = noise * self.dense.slope - prior * origin, []

@@ -1,8 +1,10 @@
 """A change of variables under a Hamiltonian sampler, which warm-up learns and keeps if it helps."""
 
 import functools
-from collections.abc import Callable
-from typing import Self
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +12,18 @@ import numpy as np
 
 from jmcmc.adaptation import laplace
 from jmcmc.adaptation.fisher import Draw, finite_or_zero
-from jmcmc.adaptation.hierarchy import Layout, Traced, indices, size
+from jmcmc.adaptation.hierarchy import Layout, indices, size
 from jmcmc.adaptation.metric import root_mean_square
 from jmcmc.adaptation.noncentring import Noncentring, joined, split, with_parts
 from jmcmc.adaptation.tails import Tails
+from jmcmc.adaptation.traced import Traced
+from jmcmc.core.check import FACT, Check, check
 from jmcmc.core.target import Target, float_dtype
 from jmcmc.pytree import Array, Frozen, PyTree, select, static
 
 # From a vector to another, with the log Jacobian.
 Map = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
-import os
+_MOST_NAMED = 8
 
 
 class Reparameterisation(Frozen):
@@ -27,20 +31,45 @@ class Reparameterisation(Frozen):
 
     Attributes:
         noncentres: whether `groups` is in use.
+        names: for the summary: of the groups' leaves, of their scales', and of the tails'.
     """
 
     groups: Noncentring | None
     noncentres: Array
     tails: Tails | None
     layout: Layout = static()
+    names: tuple[str, str, str] = static()
 
     @classmethod
     def start(cls, target: Target, position: PyTree) -> Self | None:
         """One that has learned nothing, if the target's trace shows anything to learn."""
-        layout, dtype = Traced.of(target, position).hierarchy.layout, float_dtype(position)
+        traced = Traced.of(target, position)
+        if traced is None or not any(layout := traced.hierarchy.layout):
+            return None
+        dtype = float_dtype(position)
         groups = Noncentring.blank(layout, dtype) if layout.groups else None
         tails = Tails.blank(size(layout.tails), dtype) if layout.tails else None
-        return cls(groups, np.False_, tails, layout) if groups or tails else None
+        scales = [each for group in traced.hierarchy.groups for each in group.scales]
+        name = functools.partial(_names, target, position)
+        names = name(layout.groups), name(scales), name(layout.tails)
+        return cls(groups, np.zeros((), bool), tails, layout, names)
+
+    def fits(self, target: Target, position: PyTree) -> bool:
+        """Whether it can be used on this target, which may not be the one it was learned on."""
+        traced = Traced.of(target, position)
+        return traced is not None and traced.hierarchy.layout == self.layout
+
+    def astype(self, dtype: np.dtype) -> Self:
+        return jax.tree.map(lambda x: x if x.dtype in (bool, dtype) else x.astype(dtype), self)
+
+    def report(self) -> Iterator[Check]:
+        groups, scales, tails = self.names
+        if self.groups:
+            text = f"Warm-up reparameterised {groups}, standardising by the scales in {scales}."
+            yield check("reparameterised", FACT, self.noncentres, text)
+        if self.tails:
+            text = f"Warm-up reparameterised {tails}, shortening heavy tails."
+            yield check("reparameterised", FACT, self.tails.is_bent.any(), text)
 
     def forward(self, traced: Traced, vector: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Unconstrained coordinates, and the log Jacobian."""
@@ -55,29 +84,34 @@ class Reparameterisation(Frozen):
         return vector, of_tails + of_groups
 
     def refitted(
-        self, traced: Traced, rows: Draw, filled: jax.Array
+        self, traced: Traced, rows: Draw, filled: jax.Array, tolerance: jax.Array
     ) -> tuple[Self, Draw, jax.Array]:
-        """This map fitted to the `filled` rows; all rows in its terms; and the rise in each one's
-        log Jacobian. If the fit fails, nothing changes.
+        """This map fitted to the `filled` rows; all rows in it; and their log Jacobians' rise.
+
+        The groups' map is used unless it leaves `tolerance` times the distortion, or more. If the
+        fit fails, nothing changes.
         """
         new, filled = self, filled[:, None]
-        plain, before = _changed(rows, *(functools.partial(f, traced) for f in (self.forward, self.inverse)))
+        plain, before = _changed(
+            rows, *(functools.partial(f, traced) for f in (self.forward, self.inverse))
+        )
         draws, after = plain, jnp.zeros_like(before)
         if self.groups:
-            x = plain.coordinates
-            groups = laplace.fit(traced, x.mean(0, where=filled), x.var(0, where=filled))
-            mapped = _changed(plain, *(functools.partial(f, traced) for f in (groups.inverse, groups.forward)))
-            helps = _distortion(mapped[0], filled) < _distortion(plain, filled)
-            if os.environ.get("DBG"):
-                jax.debug.print("{} {}", _distortion(mapped[0], filled), _distortion(plain, filled))
-            if os.environ.get("ON"):
-                helps = jnp.isfinite(_distortion(mapped[0], filled)) & (os.environ["ON"] == "1")
+            x, gradient = plain
+            mean, information = (each.mean(0, where=filled) for each in (x, gradient**2))
+            groups = laplace.fit(traced, laplace.Moments(mean, x.var(0, where=filled), information))
+            mapped = _changed(
+                plain, *(functools.partial(f, traced) for f in (groups.inverse, groups.forward))
+            )
+            helps = _distortion(mapped[0], filled) < tolerance * _distortion(plain, filled)
             draws, after = select(helps, mapped, (plain, after))
             new = new.replace(groups=select(helps, groups, self.groups), noncentres=helps)
         if self.tails:
-            heavy = (each[:, indices(self.layout.tails)] for each in draws)
-            new = new.replace(tails=Tails.fit(*heavy, filled=filled))
-            draws, more = _changed(draws, *(functools.partial(new._tails, f) for f in (Tails.inverse, Tails.forward)))
+            x, gradient = (each[:, indices(self.layout.tails)] for each in draws)
+            new = new.replace(tails=Tails.fit(x, gradient, filled))
+            draws, more = _changed(
+                draws, *(functools.partial(new._tails, f) for f in (Tails.inverse, Tails.forward))
+            )
             after += more
         usable = jnp.isfinite(jnp.where(filled, draws.coordinates + after[:, None], 0)).all()
         return select(usable, (new, draws, after + before), (self, rows, jnp.zeros_like(after)))
@@ -114,13 +148,24 @@ class Reparameterised(Target):
         return Reparameterised(**vars(target), original=target, change=change)
 
     def constrain(self, coordinates: jax.Array, like: PyTree) -> tuple[PyTree, jax.Array]:
-        coordinates, of_change = self.change.forward(Traced.of(self.original, like), coordinates)
+        coordinates, of_change = self.change.forward(self._traced(like), coordinates)
         position, log_jacobian = self.original.constrain(coordinates, like)
         return position, log_jacobian + of_change
 
     def unconstrain(self, position: PyTree) -> jax.Array:
-        traced = Traced.of(self.original, position)
-        return self.change.inverse(traced, self.original.unconstrain(position))[0]
+        return self.change.inverse(self._traced(position), self.original.unconstrain(position))[0]
+
+    def _traced(self, like: PyTree) -> Traced:
+        return cast(Traced, Traced.of(self.original, like))
+
+
+def _names(target: Target, position: PyTree, ranges: Iterable[range]) -> str:
+    """The leaves that hold these coordinates."""
+    sizes = (math.prod(s.free_shape(leaf.shape)) for s, leaf in target.leaves(position))
+    ends = list(itertools.accumulate(sizes))
+    numbers = sorted({int(np.searchsorted(ends, each.start, "right")) for each in ranges})
+    names = [target.names(position)[number] for number in numbers]
+    return ", ".join(names[:_MOST_NAMED] + ["others"] * (len(names) > _MOST_NAMED))
 
 
 def _changed(rows: Draw, there: Map, back: Map) -> tuple[Draw, jax.Array]:

@@ -17,7 +17,8 @@ EXTRA_STARTS_UNTIL = 0.08
 # Hamiltonian momentum is heated.
 HEATING = 0.03, 0.3
 # A reparameterisation is fitted: once chains are near, and in time for the metric to follow it.
-REPARAMETERISING = 0.1, 0.7
+# Up to the second of these it is on trial.
+REPARAMETERISING = 0.1, 0.6, 0.7
 # A dense metric builds on the one before, since the coordinates' units are now known.
 METRIC_ACCUMULATES_FROM = 0.15
 # A random walk moves one coordinate at a time, so that each finds its own units.

@@ -11,13 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jmcmc.pytree import Array, Frozen
+from jmcmc.pytree import Array, Frozen, select
 
-# From nearly linear, to what suits Cauchy's law.
-_RATES = np.array([1 / 64, 0.25, 0.5, 0.75, 1.0])
+# From all but linear, to what suits Cauchy's law.
+_RATES = np.array([2.0**-60, 0.25, 0.5, 0.75, 1.0])
+# An entry whose gradient follows it less closely than this is correlated with others. Bending it
+# would bend a ridge that the metric needs straight.
+_LEAST_LINEARITY = 0.35
+# Less of a gain than this may be chance.
+_LEAST_GAIN = 0.02
 
 
 class Tails(Frozen):
+    """At the lowest rate, the map is linear to within rounding."""
+
     centre: Array
     scale: Array
     rate: Array
@@ -34,7 +41,7 @@ class Tails(Frozen):
         """
         information = (gradient**2).mean(0, where=filled)
         centre = (x * gradient**2).mean(0, where=filled) / information
-        scale, rates = jax.lax.rsqrt(information), _RATES.astype(x.dtype)
+        scale, rates = jax.lax.rsqrt(information), jnp.asarray(_RATES, x.dtype)
 
         def linearity(rate: jax.Array) -> jax.Array:
             v = jnp.arcsinh(rate * (x - centre) / scale)
@@ -43,7 +50,10 @@ class Tails(Frozen):
             product, *squares = jnp.stack([v * force, v**2, force**2]).mean(1, where=filled)
             return -product * jax.lax.rsqrt(squares[0] * squares[1])
 
-        return cls(centre, scale, jnp.asarray(rates)[jax.vmap(linearity)(rates).argmax(0)])
+        scores = jax.vmap(linearity)(rates)
+        fitted = cls(centre, scale, rates[scores.argmax(0)])
+        helps = scores.max(0) > jnp.maximum(scores[0] + _LEAST_GAIN, _LEAST_LINEARITY)
+        return select(helps, fitted, cls.blank(x.shape[1], x.dtype))
 
     @property
     def is_bent(self) -> Array:
@@ -52,7 +62,7 @@ class Tails(Frozen):
     def forward(self, v: jax.Array) -> tuple[jax.Array, jax.Array]:
         """x, and the log Jacobian."""
         sinh = jnp.sinh(self.rate * v)
-        return self.centre + self.scale * sinh / self.rate, self._log_jacobian(sinh)
+        return sinh / self.rate * self.scale + self.centre, self._log_jacobian(sinh)
 
     def inverse(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """v, and the log Jacobian."""

@@ -41,6 +41,11 @@ class Kernel(Frozen):
         """The state of a chain that starts at `position`."""
         caches.trim()
         kernel, position = self.bind(as_arrays(position, "The position"))
+        if missing(kernel.sampler):
+            raise ValueError(
+                "This sampler was tuned for a model with another hierarchy. Tune it for this one, "
+                "with jm.warmup."
+            )
         state = kernel._run(_start, position)
         check_start(kernel.target, position, state)
         return state

@@ -41,6 +41,7 @@ class Target(Frozen):
     `support` has the position's structure. `embed` puts a block's value into the whole position.
     `drops_nan` has `value_and_gradient` leave out the terms of the gradient that are not finite.
     `has_copies` says that it only stands in for several, such as the rungs of a ladder.
+    `root` is the user's log-density, if `logdensity` is one made from that.
     """
 
     logdensity: Any
@@ -50,6 +51,7 @@ class Target(Frozen):
     name: str = static("x")
     drops_nan: bool = static(False)
     has_copies: bool = static(False)
+    root: Any = None
 
     def __call__(self, position: PyTree) -> Any:
         """The log-density in the user's units, or `None` if the user gave none."""
@@ -66,9 +68,15 @@ class Target(Frozen):
     def conditional(self, put: Callable[[PyTree], PyTree], support: PyTree) -> "Target":
         """The target of a block, which `put` makes into a position of this one."""
         logdensity = None if self.logdensity is None else lambda value: self(put(value))
-        return self.replace(
-            logdensity=logdensity, support=support, embed=lambda x: self.whole(put(x)), name="x"
-        )
+        block = self.replace(support=support, embed=lambda x: self.whole(put(x)), name="x")
+        return block.derived(logdensity)
+
+    def derived(self, logdensity: Any) -> "Target":
+        """This target with a log-density that was made from its own.
+
+        :meta private:
+        """
+        return self.replace(logdensity=logdensity, root=self.root or self.logdensity)
 
     def entry(self, position: PyTree, number: int, index: jax.Array) -> "Block":
         """The block of one scalar: entry `index` of leaf `number`, flattened."""

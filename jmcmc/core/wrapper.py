@@ -154,12 +154,16 @@ class WrapperAdapter(Adapter):
         children, recorded = zip(
             *(
                 own.reparameterise(child, block.target, Recorded(block.value, None, *rest), window)
-                for own, (child, block), *rest in zip(self.children, blocks, *chains[2:], strict=True)
+                for own, (child, block), *rest in zip(
+                    self.children, blocks, *chains[2:], strict=True
+                )
             ),
             strict=True,
         )
         _, _, adaptation, history = zip(*recorded, strict=True)
-        return self.replace(children=children), chains._replace(adaptation=adaptation, history=history)
+        return self.replace(children=children), chains._replace(
+            adaptation=adaptation, history=history
+        )
 
     def end_window(
         self, sampler: Sampler, adaptation: PyTree, history: PyTree, window: Window

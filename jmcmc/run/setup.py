@@ -45,7 +45,9 @@ class Start(NamedTuple):
     # The user's `init`, if that is a function.
     draw: Staged | None = None
 
-    def chains_at(self, adapter: Adapter, positions: PyTree, memories: PyTree) -> tuple[Chains, jax.Array]:
+    def chains_at(
+        self, adapter: Adapter, positions: PyTree, memories: PyTree
+    ) -> tuple[Chains, jax.Array]:
         """Chains at any positions, and which are valid. One compiled program serves every use."""
         return place(self.kernel, adapter, positions, self.steps_taken, memories)
 

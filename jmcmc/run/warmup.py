@@ -203,7 +203,6 @@ def _run_windows(
         adapter, recorded = adapter.reparameterise(sampler, target, recorded, window)
         adapter, adaptation = adapter.end_window(sampler, *recorded[2:], window)
         states = states.replace(cache=recorded.cache)
-        if __import__("os").environ.get("DBG"): jax.debug.print("W {e} eps {s} lp {l} lj {j} u {u} g {g} x {x} r {r}", e=end, s=adapter.step_size.value, l=states.logdensity, j=states.cache.log_jacobian, u=abs(states.cache.vector).max(1), g=abs(states.cache.gradient).max(1), x=states.cache.vector[:,int(__import__("os").environ["DBG"])], r=restarted)
         anchor = select(end <= schedule.RESCUE[1], states.position, chains.anchor)
         return Chains(states, adaptation, overdispersed, anchor, restarted, faults), adapter
 

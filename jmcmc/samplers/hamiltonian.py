@@ -3,6 +3,7 @@
 Momentum lives in the metric's white coordinates, where its distribution is standard normal.
 """
 
+from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -16,6 +17,7 @@ from jmcmc.adaptation.hamiltonian import HamiltonianAdapter, Overrides, Transiti
 from jmcmc.adaptation.reparameterisation import Reparameterisation, Reparameterised
 from jmcmc.adaptation.trajectory import TrajectoryLength
 from jmcmc.core import random, settings
+from jmcmc.core.check import Check
 from jmcmc.core.sampler import Cost, Traits
 from jmcmc.core.state import Fault, State
 from jmcmc.core.target import Point, Target, float_dtype
@@ -82,6 +84,7 @@ class Hamiltonian(Unconstrained):
     acceptance: jax.Array
     reparameterisation: Reparameterisation | None = None
     form: str | None = static(None)
+    reparameterise: bool = static(True)
     # Stan aims for 0.8. A little more costs few steps, and misses fewer regions of high curvature.
     default_acceptance: ClassVar[float] = 0.85
     # The share of transitions with large energy errors past which warm-up aims for more acceptance.
@@ -93,9 +96,10 @@ class Hamiltonian(Unconstrained):
         *,
         metric: ArrayLike | str | None = None,
         acceptance: ArrayLike | None = None,
+        reparameterise: bool = True,
     ) -> None:
         vars(self).update(step_size=None, metric=None, acceptance=None, form=None)
-        vars(self).update(reparameterisation=None)
+        vars(self).update(reparameterisation=None, reparameterise=bool(reparameterise))
         acceptance = self.default_acceptance if acceptance is None else acceptance
         given = self.replace(step_size=step_size, metric=metric, acceptance=acceptance)
         vars(self).update(vars(given))
@@ -141,13 +145,25 @@ class Hamiltonian(Unconstrained):
         return Reparameterised.of(target, self.reparameterisation)
 
     def bind(self, target: Target, position: PyTree) -> Self:
+        if self.reparameterisation and not self.reparameterisation.fits(target, position):
+            return self._untuned().bind(target, position)
         bound, dtype = super().bind(target, position), float_dtype(position)
         if self.metric is not None:
             metric = metrics.fit(self.metric, target.dimension(position), dtype, "metric")
             bound = bound.replace(metric=metric)
+        if self.reparameterisation is not None:
+            bound = bound.replace(reparameterisation=self.reparameterisation.astype(dtype))
         if self.step_size is not None and self.step_size.dtype != dtype:
             bound = bound.replace(step_size=self.step_size.astype(dtype))
         return bound
+
+    def _untuned(self) -> Self:
+        """Without what was learned in a reparameterisation's coordinates."""
+        learned = {"reparameterisation", "step_size", "metric", "length", "repeats"}
+        return self.replace(**dict.fromkeys(learned & vars(self).keys()))
+
+    def report(self, memory: PyTree) -> Iterable[Check]:
+        return self.reparameterisation.report() if self.reparameterisation else ()
 
     def adapter(self) -> HamiltonianAdapter | None:
         pieces = (
@@ -156,7 +172,7 @@ class Hamiltonian(Unconstrained):
             self._length_adapter(),
         )
         limits = self.acceptance, self.default_acceptance, self.tolerated_errors
-        reparameterises = self.step_size is None and self.metric is None and not __import__('os').environ.get('OFF')
+        reparameterises = self.reparameterise and self.step_size is None and self.metric is None
         return HamiltonianAdapter(*pieces, *limits, reparameterises) if any(pieces) else None
 
     def _length_adapter(self) -> TrajectoryLength | None:

@@ -37,6 +37,8 @@ class HMC(Hamiltonian):
         metric: the covariance to move with, as variances or a matrix, or the form to learn:
             `"diagonal"`, `"dense"` or `"low_rank"`. With a `step_size` it defaults to the identity.
         acceptance: what the step size is tuned for. Warm-up raises it where curvature varies.
+        reparameterise: whether warm-up may learn a change of variables, for funnels and heavy
+            tails. It never does if a `step_size` or a covariance is given.
     """
 
     steps: jax.Array | None = None
@@ -54,8 +56,11 @@ class HMC(Hamiltonian):
         *,
         metric: ArrayLike | str | None = None,
         acceptance: ArrayLike | None = None,
+        reparameterise: bool = True,
     ) -> None:
-        super().__init__(step_size, metric=metric, acceptance=acceptance)
+        super().__init__(
+            step_size, metric=metric, acceptance=acceptance, reparameterise=reparameterise
+        )
         if steps is not None and not is_traced(steps):
             steps = np.int32(settings.whole(steps, "steps"))
         vars(self).update(steps=steps, length=None, repeats=None)
@@ -86,7 +91,10 @@ class HMC(Hamiltonian):
         self, key: jax.Array, target: Target, state: State, overrides: Overrides
     ) -> Transition:
         steps, size = self._steps_and_size(state.count)
-        size, integrator = size * overrides.factor, Leapfrog(self._moved(target), self.metric, state)
+        size, integrator = (
+            size * overrides.factor,
+            Leapfrog(self._moved(target), self.metric, state),
+        )
         start = integrator.sample_momentum(key, overrides.temperature)
         follow = functools.partial(integrate, integrator, overrides.temperature)
         if self.steps is None:
@@ -136,8 +144,11 @@ class MALA(HMC):
         *,
         metric: ArrayLike | str | None = None,
         acceptance: ArrayLike | None = None,
+        reparameterise: bool = True,
     ) -> None:
-        super().__init__(step_size, 1, metric=metric, acceptance=acceptance)
+        super().__init__(
+            step_size, 1, metric=metric, acceptance=acceptance, reparameterise=reparameterise
+        )
 
     def _steps_and_size(self, count: jax.Array) -> tuple[int, jax.Array]:
         return 1, self.step_size

@@ -70,8 +70,11 @@ class NUTS(Hamiltonian):
         metric: ArrayLike | str | None = None,
         acceptance: ArrayLike | None = None,
         max_depth: int = 10,
+        reparameterise: bool = True,
     ) -> None:
-        super().__init__(step_size, metric=metric, acceptance=acceptance)
+        super().__init__(
+            step_size, metric=metric, acceptance=acceptance, reparameterise=reparameterise
+        )
         vars(self).update(max_depth=settings.whole(max_depth, "max_depth", most=20))
 
     def traits(self) -> Traits:

@@ -28,7 +28,8 @@ _LINEAR = {
 }
 
 
-class Leaf(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Leaf:
     """An argument's unconstrained coordinates, and whether each entry has one of its own."""
 
     coordinates: range
@@ -132,7 +133,10 @@ def evaluate(
     def rule(number: int, equation: core.JaxprEqn, names: list[Name], operands: list[Any]) -> Any:
         if needed is not None and number not in needed:
             return [None] * len(equation.outvars)
-        operands = [instead.get((number, n), x) for n, x in zip(names, operands, strict=True)]
+        operands = [
+            instead[number, name].astype(x.dtype) if (number, name) in instead else x
+            for name, x in zip(names, operands, strict=True)
+        ]
         results = jaxprs.bind(equation.primitive, equation.params, *operands)
         values.update({(number, index): result for index, result in enumerate(results)})
         return results
@@ -194,7 +198,7 @@ def _follow(
             return [new]
         term = dataclasses.replace(first.term or Term(number, first), squared=True)
         return [new._replace(term=term, degree=1 if name == "abs" else 2)]
-    if name in ("mul", "div") and (len(varying) == 2 or operands[0] is None and name == "div"):
+    if name in ("mul", "div") and (len(varying) == 2 or (operands[0] is None and name == "div")):
         return [_product(number, name, new, *operands)]
     if name == "log" and not first.term:
         return [new._replace(linear=True, own=first.own)]

@@ -51,7 +51,7 @@ def _locate_nan(result: Result, key: jax.Array, chain: int) -> tuple[Result, boo
 
     @jax.jit
     def replay(position: PyTree, count: jax.Array) -> State:
-        spy = kernel.replace(target=kernel.target.replace(logdensity=overheard))
+        spy = kernel.replace(target=kernel.target.derived(overheard))
         return spy.advance(random.fold(key, count, chain), spy.start(position).replace(count=count))
 
     replay(take(positions, chain), counts[chain])

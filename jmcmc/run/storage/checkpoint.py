@@ -178,7 +178,9 @@ class Checkpoint(Storage):
         # A Python function's code cannot be compared, so compare its answers.
         kernel, states = self._start.kernel, restored.states
         if calls_python(kernel.target.logdensity):
-            now = self._start.chains_at(self._start.adapter, states.position, states.memory)[0].states.logdensity
+            now = self._start.chains_at(self._start.adapter, states.position, states.memory)[
+                0
+            ].states.logdensity
             if not _agree(now, states.logdensity):
                 self._refuse(["model"], earlier.facts)
         return (

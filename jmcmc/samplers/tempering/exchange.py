@@ -70,7 +70,7 @@ class ReplicaExchange(Wrapper):
         def on_rung(settings: Settings, beta: jax.Array, replica: Replicas, *row: PyTree) -> PyTree:
             sampler = with_settings(self.samplers[0], settings)
             base, has_reference = functools.partial(self._base, target), self.reference is not None
-            rung = target.replace(logdensity=Rung(target.logdensity, beta, base, has_reference))
+            rung = target.derived(Rung(target.logdensity, beta, base, has_reference))
             logdensity = blend(beta, replica.target, replica.base)
             inner = State(replica.positions, logdensity, state.count, blank_info(sampler))
             return function(sampler, rung, sampler.init(rung, inner), *row)
