@@ -14,6 +14,7 @@ import jmcmc as jm
 from examples.barker import Barker
 from jmcmc.core.adapter import missing
 from jmcmc.samplers.integer_walk import IntegerWalk
+from jmcmc.samplers.pairs import Pairs
 
 WEIGHTS = np.array([0.2, 0.5, 0.3], np.float32)
 
@@ -91,6 +92,12 @@ def counts_exact(key):
     return jax.random.poisson(key, np.array([[3.0], [2.0]]), (2, 4)).cumsum(0).ravel()
 
 
+def split_logdensity(n):
+    """Three counts with upper bounds, whose sum is 6 or 7."""
+    is_allowed = (n.sum() == 6) | (n.sum() == 7)
+    return jnp.where(is_allowed, stats.poisson.logpmf(n, np.array([0.7, 2, 5])).sum(), -np.inf)
+
+
 def listed(logdensity, positions, support):
     """A model that is small enough to be drawn from by weighing all its positions."""
 
@@ -101,6 +108,9 @@ def listed(logdensity, positions, support):
 
 
 COUNTS = Model(counts_logdensity, counts_exact, jm.integer(0))
+SPLIT = listed(
+    split_logdensity, np.array(list(np.ndindex(4, 8, 6)), np.int32), jm.integer(0, [3, 7, 5])
+)
 ORDER = listed(order_logdensity, ORDERS, jm.permutation)
 PATH = listed(path_logdensity, PATHS, jm.integer(0, 1))
 SPINS = listed(ISING, ALL_SPINS, None)
@@ -188,6 +198,7 @@ CASES = {
     ),
     "Enumerate, by colours": Case(PATH, jm.Enumerate(), 8),
     "IntegerWalk": Case(COUNTS, IntegerWalk(np.full(8, 0.7, np.float32)), 41),
+    "Pairs": Case(SPLIT, Pairs(np.zeros((1, 3), np.int32)).across(1), None),
     "Permute": Case(ORDER, jm.Permute(), 4),
     "Gibbs by coordinate, shuffled": Case(SMOOTH, jm.Gibbs(jm.Metropolis(1.0), "random"), 3),
     "Gibbs by coordinate, simplex": Case(SHARES, jm.Gibbs(jm.Metropolis(1.5)), 2),

@@ -32,8 +32,8 @@ def swap(key, z):
 
 
 @pytest.mark.quick
-def test_bits_with_a_fixed_sum_are_not_ok_until_the_advice_is_taken():
-    stuck = doubtful(key(), two_of_five, TWO_OF_FIVE, support=BIT)
+def test_bits_with_a_fixed_sum_are_not_ok_one_at_a_time_until_the_advice_is_taken():
+    stuck = doubtful(key(), two_of_five, TWO_OF_FIVE, jm.Enumerate(), support=BIT)
     assert "every change to it alone is impossible" in problems(stuck)
     moved = jm.sample(key(), two_of_five, TWO_OF_FIVE, jm.Metropolis(propose=swap), support=BIT)
     assert_mean(moved.draws, 0.4, 0.1)
@@ -46,7 +46,8 @@ def test_the_verdict_on_a_fixed_sum_holds_under_jit_with_keep_and_beside_moving_
     init = {"z": np.append(TWO_OF_FIVE, [0, 0]), "x": 0.0}
 
     def sample(key):
-        return doubtful(key, logdensity, init, support={"z": BIT}, keep=lambda p: p["x"])
+        sampler = jm.Gibbs({"z": jm.Enumerate(), "x": jm.HMC()})
+        return doubtful(key, logdensity, init, sampler, support={"z": BIT}, keep=lambda p: p["x"])
 
     assert "alone is impossible" in problems(jax.jit(sample)(key()))
 
@@ -55,7 +56,8 @@ def test_counts_with_a_fixed_sum_are_named_as_that():
     def logdensity(n):
         return stats.poisson.logpmf(n, np.array([2.0, 8, 20])).sum() + require(n.sum() == 30)
 
-    text = problems(doubtful(key(), logdensity, np.full(3, 10), support=jm.integer(0)))
+    sampler = jm.Gibbs(jm.Cycle(jm.Metropolis(), times=4))
+    text = problems(doubtful(key(), logdensity, np.full(3, 10), sampler, support=jm.integer(0)))
     assert "alone is impossible" in text and "smaller" not in text
 
 
@@ -68,7 +70,62 @@ def test_counts_with_a_fixed_sum_are_named_as_that():
     ids=["a sum", "a chain of ties"],
 )
 def test_a_constraint_made_of_penalties_is_not_ok(logdensity):
-    result = doubtful(key(), logdensity, TWO_OF_FIVE, support=BIT)
+    result = doubtful(key(), logdensity, TWO_OF_FIVE, jm.Enumerate(), support=BIT)
+    assert "once other entries change with it" in problems(result)
+
+
+def margins(z, total):
+    return jnp.append(z.sum(0), z.sum(1)) - total
+
+
+WEIGHTS = np.array([1, 1, 1, 2, 2, 2])
+ONE_OF_EACH = np.array([1, 0, 0, 1, 0, 0])
+BEYOND_PAIRS = {
+    # Every entry moves and the chains agree, but three light entries are never chosen together.
+    "weights": (lambda z: require(WEIGHTS @ z == 3), ONE_OF_EACH, BIT),
+    "margins": (lambda z: require(~margins(z, 3).any()), np.ones((3, 3), int), jm.integer(0)),
+    "weights, by a penalty": (lambda z: -500 * (0.3 * WEIGHTS @ z - 0.9) ** 2, ONE_OF_EACH, BIT),
+    "margins, by a penalty": (
+        lambda z: -50.0 * (margins(z, 1) ** 2).sum(),
+        np.eye(4, dtype=int),
+        BIT,
+    ),
+    "weights, with slack": (
+        lambda z: require(abs(np.append(5 * WEIGHTS, 1) @ z - 15) <= 1),
+        np.append(ONE_OF_EACH, 0),
+        BIT,
+    ),
+    "uneven values": (lambda z: require(z.sum() == 3), [3, 0, 0], jm.discrete([0, 1, 3])),
+    "two totals": (lambda z: require((z.sum() == 2) | (z.sum() == 6)), ONE_OF_EACH, BIT),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name != "weights")) for name in BEYOND_PAIRS],
+)
+def test_a_constraint_that_pairs_cannot_cover_is_not_ok(name):
+    logdensity, init, support = BEYOND_PAIRS[name]
+    result = doubtful(key(), logdensity, init, support=support)
+    assert "may not reach every state" in problems(result)
+
+
+@pytest.mark.slow
+def test_a_second_constraint_is_not_ok_though_pairs_move_the_other_entries():
+    def logdensity(z):
+        return require((z.sum() == 3) & (z[0] == z[1]) & (z[1] == z[2]))
+
+    result = doubtful(key(), logdensity, [0, 0, 0, 1, 1, 1, 0], support=BIT)
+    assert "alone is impossible" in problems(result)
+
+
+@pytest.mark.slow
+def test_spike_and_slab_with_a_fixed_number_included_is_not_ok():
+    def logdensity(p):
+        slab = stats.norm.logpdf(p["b"], 0, jnp.where(p["z"][0], 1, 1e-4)).sum()
+        return require((p["z"].sum(1) == 1).all()) + slab
+
+    result = doubtful(key(), logdensity, {"z": np.eye(3, dtype=bool)[:2], "b": [0.5, 0, 0]})
     assert "once other entries change with it" in problems(result)
 
 

@@ -30,6 +30,7 @@ class Traits(NamedTuple):
             -> (new value, ...)`.
         independent: whether the new value ignores the present one.
         whole_block: whether it draws all of its block at once, given the rest.
+        moves_pairs: whether it changes at most two discrete entries at once, to keep their sum.
         tempered: whether it crosses between modes by tempering.
         statistics: which of ArviZ's `diverging`, `n_steps` and `reached_max_treedepth` it has.
     """
@@ -43,6 +44,7 @@ class Traits(NamedTuple):
     proposal: Callable[..., PyTree] | None = None
     independent: bool = False
     whole_block: bool = False
+    moves_pairs: bool = False
     tempered: bool = False
     statistics: frozenset[str] = frozenset()
 

@@ -116,10 +116,16 @@ _SENTENCES = {
         "or record a bounded or log-scale function of it with keep=."
     ),
     "blocked": (
-        "{entry} never changed, and every change to it alone is impossible, as under a fixed sum. "
-        "Give a move that changes several entries at once, with jm.Metropolis(propose=...), or sum "
-        "them out. If it can have only this value, say so with jm.integer(low, high), whose bounds "
-        "may be arrays."
+        "{entry} never changed, and every change to it alone is impossible. The default sampler "
+        "moves pairs under a fixed sum. For other constraints, give a move that changes several "
+        "entries at once, with jm.Metropolis(propose=...), or sum them out. If it can have only "
+        "this value, say so with jm.integer(low, high), whose bounds may be arrays."
+    ),
+    "tied": (
+        "{entry} is in a sum that the density holds fixed, and changing two entries at a time may "
+        "not reach every state, as with unequal weights, both margins of a table, or several "
+        "allowed totals. Give a move that does, with jm.Metropolis(propose=...), or compute some "
+        "entries from the others."
     ),
     "unchanged": (
         "{entry} hardly ever changed, though the density gives another value good odds. Check that "

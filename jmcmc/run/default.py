@@ -23,7 +23,9 @@ from jmcmc.samplers.hmc import HMC
 from jmcmc.samplers.integer_walk import IntegerWalk
 from jmcmc.samplers.leaves import block_of
 from jmcmc.samplers.locality import Locality
+from jmcmc.samplers.locality.sums import Sums
 from jmcmc.samplers.metropolis import Metropolis
+from jmcmc.samplers.pairs import Pairs
 from jmcmc.samplers.permute import Permute
 from jmcmc.tracing import jaxprs
 from jmcmc.tracing.staging import Program
@@ -35,6 +37,8 @@ _MOST_ENUMERATED, _MOST_ENUMERATED_BY_CALLS = 4096, 8
 _MOST_REPEATS = 64
 # A draw may repeat a random-walk step until it has cost about this many scalar operations.
 _DRAW_BUDGET = 10**6
+# Pairs take turns. Past this many operations a sweep, entries that can move in rounds keep to that.
+_MOST_FOR_PAIRS = 3 * 10**7
 Maker = Callable[[], Sampler]
 
 
@@ -59,8 +63,9 @@ def default_sampler(target: Target, position: PyTree) -> Sampler:
     supports, leaves = zip(*target.leaves(position), strict=True)
     blocks: dict[Maker, dict[str, int]] = {}
     empty: dict[str, int] = {}
-    for number, (name, leaf) in enumerate(zip(leaf_names(position), leaves, strict=True)):
-        make = _maker(target, position, number, supports[number])
+    makers = [_maker(target, position, *pair) for pair in enumerate(supports)]
+    makers = _with_pairs(target, position, makers)
+    for name, leaf, make in zip(leaf_names(position), leaves, makers, strict=True):
         (blocks.setdefault(make, {}) if leaf.size else empty)[name] = leaf.size
     next(iter(blocks.values())).update(empty)
     samplers = {
@@ -89,6 +94,30 @@ def _maker(target: Target, position: PyTree, number: int, support: Any) -> Maker
     own, leaf, _ = block_of(target, position, number)
     is_whole = isinstance(support, Integer) and not is_float(leaf)
     return IntegerWalk if is_whole and Locality.of(own, leaf) else _entry_by_entry
+
+
+def _with_pairs(target: Target, position: PyTree, makers: list[Maker]) -> list[Maker]:
+    """`makers`, with one block for the leaves whose entries are tied by a sum."""
+    sums = None if boxes_in(target) else Sums.of(target, position)
+    if sums is None or any(makers[number] is paths.sampler for number in sums.leaves):
+        return makers
+    blocks = [block_of(target, position, number) for number in sums.leaves]
+    is_costly = sum(leaf.size for _, leaf, _ in blocks) * target.cost > _MOST_FOR_PAIRS
+    if is_costly and all(Locality.of(own, leaf) for own, leaf, _ in blocks):
+        return makers
+
+    def make() -> Sampler:
+        # A Gibbs block of several leaves is a dict, which JAX orders by name.
+        names = leaf_names(position)
+        numbers = sorted(sums.leaves, key=names.__getitem__) if has_blocks else sums.leaves
+        pairs = Pairs.within(sums, target, position, tuple(numbers))
+        if any(makers[number] is not Enumerate for number in numbers):
+            return pairs
+        return Cycle(Enumerate(), pairs.across(max(own.support.count for own, _, _ in blocks)))
+
+    sizes = [leaf.size for leaf in jax.tree.leaves(position)]
+    has_blocks = np.count_nonzero(sizes) > len(sums.leaves)
+    return [make if number in sums.leaves else maker for number, maker in enumerate(makers)]
 
 
 def _random_walk(target: Target, dimension: int) -> Sampler:

@@ -20,6 +20,7 @@ _MOST_DISCRETE_VALUES = 2**20
 _POOR_MIXING = ("unmixed", "few", "apart", "heavy tail")
 # What each cause leads to. Their advice would not work, so only the cause is reported.
 _SYMPTOMS = {
+    "tied": ("blocked", "idle", "copies"),
     "blocked": ("idle", "copies"),
     "collapsed": ("short", "stuck", "still", "frozen", *_POOR_MIXING),
     "short": _POOR_MIXING,

@@ -3,6 +3,7 @@
 trace.py    the program, as a flat list of operations
 terms.py    its result, as a sum of terms
 reach.py    which entries each term depends on
+sums.py     sums of entries that the terms are not linear in, which call for moves of pairs
 
 Entries that share no term are independent given the rest. With all of them changed at once, one
 evaluation of the terms gives each of them its own conditional log-density.

@@ -12,9 +12,9 @@ from jmcmc.tracing.primitives import MOVES
 
 # Linear in all their numbers at once.
 _SUMS = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "scatter-add", "select_n"}
-_LINEAR = {*_SUMS, *MOVES, "convert_element_type", "copy"}
+LINEAR = {*_SUMS, *MOVES, "convert_element_type", "copy"}
 # Linear in either operand, while the other stays.
-_PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
+PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
 # The place of the operand that is a condition or an index.
 _CHOOSERS = {"select_n": 0, "scatter-add": 1}
 _DTYPE_PARAMS = ("new_dtype", "preferred_element_type", "out_dtype")
@@ -54,7 +54,7 @@ class Sum(NamedTuple):
         return [jnp.where(weight == 0, 0, weight * term) for weight, term in pairs]
 
 
-def _numbers(operation: Operation) -> list[bool]:
+def are_numbers(operation: Operation) -> list[bool]:
     """Which operands are calculated with. The others choose among them."""
     places = range(len(operation.inputs))
     if operation.name in MOVES:
@@ -65,7 +65,7 @@ def _numbers(operation: Operation) -> list[bool]:
 def _is_linear(operation: Operation) -> bool:
     name, inputs = operation.name, operation.inputs
     varying = [value for value in inputs if value.varies]
-    pairs = zip(inputs, _numbers(operation), strict=True)
+    pairs = zip(inputs, are_numbers(operation), strict=True)
     if any(value.varies and not is_number for value, is_number in pairs):
         return False
     # Narrow and unsigned integers wrap round.
@@ -76,7 +76,7 @@ def _is_linear(operation: Operation) -> bool:
         return kinds[-1].kind == "f" and not inputs[1].varies
     if kinds[-1].kind == "i" and any(value.aval.dtype.kind == "f" for value in inputs):
         return False  # It rounds.
-    return len(varying) == 1 if name in _PRODUCTS else name in _LINEAR
+    return len(varying) == 1 if name in PRODUCTS else name in LINEAR
 
 
 def _pull_back(
@@ -96,11 +96,11 @@ def _pull_back(
         # A factor that is not finite is masked out later, or the result would not be finite.
         if operation.name == "div":
             return jnp.where(abs(array) > 0, array, np.inf)
-        return jnp.where(jnp.isfinite(array), array, 0) if operation.name in _PRODUCTS else array
+        return jnp.where(jnp.isfinite(array), array, 0) if operation.name in PRODUCTS else array
 
     def apply(*given: jax.Array) -> list[Any]:
         own = dict(zip(varying, given, strict=True))
-        pairs = zip(operation.inputs, _numbers(operation), strict=True)
+        pairs = zip(operation.inputs, are_numbers(operation), strict=True)
         return operation(*(own[v] if v.varies else fixed(v, n) for v, n in pairs), **changes)
 
     _, backward = jax.vjp(apply, *(jnp.zeros(value.aval.shape, dtype) for value in varying))

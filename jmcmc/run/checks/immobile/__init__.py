@@ -6,6 +6,7 @@ that unless some entry is in doubt.
 neighbours.py   the discrete entries as one vector, and the odds of their nearby values
 proof.py        which values the density rules out whatever the other entries are
 joint.py        the odds of a value once other entries have followed it
+totals.py       whether moves of pairs reach every state that fixed sums allow
 ends.py         mass at the end of an interval that no chain reached
 unused.py       continuous entries that nothing reads
 """
@@ -24,12 +25,14 @@ from jmcmc.core.blackbox import boxes_in
 from jmcmc.core.check import DOUBTFUL, Check, check
 from jmcmc.core.kernel import Kernel
 from jmcmc.core.model import Model
-from jmcmc.core.sampler import moves
+from jmcmc.core.sampler import moves, samplers_in
 from jmcmc.core.support import Bounded
 from jmcmc.core.target import Target
-from jmcmc.pytree import Array, PyTree, is_traced, namespace
+from jmcmc.pytree import Array, PyTree, is_traced, namespace, take
 from jmcmc.results.sampler_statistics import SamplerStatistics
-from jmcmc.run.checks.immobile import ends, joint, neighbours, proof, unused
+from jmcmc.run.checks.immobile import ends, joint, neighbours, proof, totals, unused
+from jmcmc.samplers.locality.sums import Sums
+from jmcmc.samplers.pairs import ascending
 from jmcmc.tracing.staging import Staged
 
 # Below this variance, the limits on R-hat and ESS would pass an entry that made a single visit.
@@ -84,14 +87,13 @@ def examine(
             ]
             rare = xp.concatenate(probed) & (variance < _RARE_VARIANCE)
         if can_ask:
-            checks += _by_density(
-                xp,
-                target,
-                states,
-                rare,
-                variance,
-                _drawn_whole(xp, kernel, states, sampler_statistics),
-            )
+            held = None
+            if any(part.traits().moves_pairs for part in samplers_in(kernel.sampler)):
+                target = ascending(target)
+                held, tied = _fixed_sums(target, states)
+                checks += tied
+            drawn_whole = _drawn_whole(xp, kernel, states, sampler_statistics)
+            checks += _by_density(xp, target, states, rare, variance, drawn_whole, held)
         else:
             constant = rare & (sd == 0 if keep is None else (sd == 0).any())
             checks += (_whole_leaf(xp, target, states, constant),)
@@ -105,6 +107,13 @@ def _far_end(xp: ModuleType, target: Target, states: PyTree) -> tuple[Check, ...
     probe = functools.partial(ends.unvisited, target, states, near)
     failed, entry = _when(xp.stack(flags).any(), probe, (np.False_, np.int32(0)))
     return (check("far end", DOUBTFUL, failed, entry=entry),)
+
+
+def _fixed_sums(target: Target, states: PyTree) -> tuple[totals.Held | None, tuple[Check, ...]]:
+    if Sums.of(target, take(states, 0)) is None:
+        return None, ()
+    held = _fetched(totals.held(target, states))
+    return held, (_first("tied", held.doubtful, neighbours.entries(target, states)),)
 
 
 def _whole_leaf(xp: ModuleType, target: Target, states: PyTree, constant: Array) -> Check:
@@ -131,7 +140,13 @@ def _drawn_whole(
 
 
 def _by_density(
-    xp: Any, target: Target, states: PyTree, rare: Any, variance: Any, drawn_whole: Any
+    xp: Any,
+    target: Target,
+    states: PyTree,
+    rare: Any,
+    variance: Any,
+    drawn_whole: Any,
+    held: totals.Held | None,
 ) -> tuple[Check, ...]:
     entries = neighbours.entries(target, states)
     if not entries.size:
@@ -143,7 +158,13 @@ def _by_density(
     def probe() -> tuple[Check, ...]:
         survey = _fetched(neighbours.survey(target, states, rare))
         chosen = xp.asarray(entries)[survey.entries]
-        isolated = survey.isolated & ~survey.moves_jointly & ~xp.asarray(drawn_whole)[chosen]
+        weighed = survey.rare & xp.isfinite(survey.odds[0])
+        paired, moves_jointly = None, survey.moves_jointly
+        if held is not None:
+            paired = _fetched(totals.paired(target, states, held, survey.entries))
+            moves_jointly = paired.is_free
+            weighed = xp.where(paired.tied, survey.rare & xp.isfinite(paired.odds[0]), weighed)
+        isolated = survey.isolated & ~moves_jointly & ~xp.asarray(drawn_whole)[chosen]
         ruled_out = functools.partial(proof.ruled_out, target, states)
         blocked = (
             isolated
@@ -159,9 +180,8 @@ def _by_density(
         limit = xp.log(_TOLERATED_ODDS + _CHANCE * seen)
         unchanged = survey.rare & (_typical(xp, survey.odds) > limit)
 
-        weighed = survey.rare & xp.isfinite(survey.odds[0])
         weigh = functools.partial(
-            joint.odds, target, states, rare, survey, weighed, variance is not None
+            joint.odds, target, states, rare, survey, weighed, paired, variance is not None
         )
         odds = _when(weighed.any(), weigh, np.full(survey.odds.shape, -np.inf, np.float32))
         unweighed = weighed & ~unchanged & (_typical(xp, odds) > limit)

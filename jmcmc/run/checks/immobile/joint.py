@@ -16,6 +16,7 @@ from jmcmc.core.target import Block, Target
 from jmcmc.pytree import PyTree, select, take
 from jmcmc.run.checks.immobile import neighbours
 from jmcmc.run.checks.immobile.neighbours import Survey, evenly, over_grid, score
+from jmcmc.run.checks.immobile.totals import Paired
 from jmcmc.run.default import differentiable_leaves
 from jmcmc.samplers.leaves import block_of
 
@@ -40,11 +41,18 @@ def continuous(target: Target, position: PyTree) -> Block | None:
 
 @functools.partial(jax.jit, static_argnames="mirror")
 def odds(
-    target: Target, states: PyTree, rare: jax.Array, survey: Survey, among: jax.Array, mirror: bool
+    target: Target,
+    states: PyTree,
+    rare: jax.Array,
+    survey: Survey,
+    among: jax.Array,
+    paired: Paired | None,
+    mirror: bool,
 ) -> jax.Array:
     """Log odds shaped like the survey's: minus infinity in the rows that are not tried.
 
-    With `mirror`, one candidate is that all the `rare` entries change at once.
+    With `mirror`, one candidate is that all the `rare` entries change at once. `paired` has
+    the changes that a sampler of pairs makes by itself, which only continuous entries can follow.
     """
     example, parts, first = take(states, 0), [], 0
     for _, leaf in neighbours.countable(target, example):
@@ -57,12 +65,18 @@ def odds(
     entries, changes, plain = survey.entries[rows], survey.shift[rows], survey.odds[:, rows]
 
     found = _with_partner(target, states, len(plain), entries, changes, survey.entries, len(rare))
+    shifts = (jnp.arange(len(rare)) == entries[:, None]) * changes[:, None]
+    shifts = jnp.broadcast_to(shifts, (len(plain), *shifts.shape))
+    if paired is not None:
+        tied = paired.tied[rows]
+        found, plain = jnp.where(tied, -np.inf, found), jnp.where(tied, paired.odds[:, rows], plain)
+        shifts = jnp.where(tied[:, None], paired.shifts[:, rows], shifts)
     if mirror:
         found = jnp.maximum(
             found, _all_at_once(target, take(states, slice(len(plain))), rare)[:, None]
         )
     if continuous(target, example) and differentiable_leaves(target.logdensity.program):
-        relaxed = _with_continuous(target, states, len(plain), entries, changes, len(rare))
+        relaxed = _with_continuous(target, states, shifts)
         found = jnp.where(relaxed > plain + _LAPLACE_ERROR, jnp.maximum(found, relaxed), found)
     return jnp.full_like(survey.odds, -np.inf).at[:, rows].set(found.astype(np.float32))
 
@@ -108,9 +122,7 @@ def _all_at_once(target: Target, states: PyTree, rare: jax.Array) -> jax.Array:
     return jax.lax.map(one, states)
 
 
-def _with_continuous(
-    target: Target, states: PyTree, count: int, entries: jax.Array, changes: jax.Array, size: int
-) -> jax.Array:
+def _with_continuous(target: Target, states: PyTree, shifts: jax.Array) -> jax.Array:
     def locate(position: PyTree) -> jax.Array:
         block = continuous(target, position)
         assert block is not None
@@ -121,7 +133,7 @@ def _with_continuous(
     sds = jnp.where(sds > 0, sds, 1e-3 * (1 + abs(points[0])))
 
     def one(state: jax.Array, row: jax.Array) -> jax.Array:
-        shift = jnp.where(jnp.arange(size) == entries[row], changes[row], 0)
+        shift = shifts[state, row]
 
         @jax.value_and_grad
         def logdensity(coordinates: jax.Array, changed: jax.Array) -> jax.Array:
@@ -139,7 +151,7 @@ def _with_continuous(
         )
         return after - before
 
-    return over_grid(one, (count, len(entries)), 12 * target.cost + size)
+    return over_grid(one, shifts.shape[:2], 12 * target.cost + shifts.shape[2])
 
 
 def _log_masses(
