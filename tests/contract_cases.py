@@ -198,7 +198,7 @@ CASES = {
     ),
     "Enumerate, by colours": Case(PATH, jm.Enumerate(), 8),
     "IntegerWalk": Case(COUNTS, IntegerWalk(np.full(8, 0.7, np.float32)), 41),
-    "Pairs": Case(SPLIT, Pairs(np.zeros((1, 3), np.int32)).across(1), None),
+    "Pairs": Case(SPLIT, Pairs(np.zeros((1, 3), np.int32), np.float32([[1, 1.5, 1]] * 2)), None),
     "Permute": Case(ORDER, jm.Permute(), 4),
     "Gibbs by coordinate, shuffled": Case(SMOOTH, jm.Gibbs(jm.Metropolis(1.0), "random"), 3),
     "Gibbs by coordinate, simplex": Case(SHARES, jm.Gibbs(jm.Metropolis(1.5)), 2),

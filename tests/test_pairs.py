@@ -18,6 +18,7 @@ from tests.test_immobile import BIT, TWO_OF_FIVE, require, two_of_five
 
 COUNT = jm.integer(0)
 RATES = np.array([2.0, 8, 20])
+SCALES = np.geomspace(0.1, 1000, 40)
 LOGITS = np.random.default_rng(0).normal(size=(12, 4))
 GROUPS = np.arange(24) % 6
 
@@ -33,6 +34,13 @@ MODELS = {
     "booleans": (lambda z: jnp.log(z.sum() == 2), TWO_OF_FIVE == 1, None, 0.4),
     "a penalty": (lambda z: -50.0 * (z.sum() - 2) ** 2, np.zeros(5, int), BIT, 0.4),
     "a large total": (counts(9000), [9000, 0, 0], COUNT, 300 * RATES),
+    "unlike scales": (
+        lambda n: stats.poisson.logpmf(n, SCALES).sum() + require(n.sum() == 10**4),
+        np.full(40, 250),
+        COUNT,
+        10**4 * SCALES / SCALES.sum(),
+    ),
+    "a remainder": (lambda z: require(10 - z[0] - z[1] == 0), [4, 6], jm.integer(0, 20), 5),
     "a flat penalty": (lambda n: -50.0 * (n.sum() - 10**4) ** 2, [10**4, 0, 0, 0], COUNT, 2500),
     "no bounds": (lambda z: require(z.sum() == 8) - z @ z / 50, [8, 0], jm.integer(-np.inf), 4),
     "listed values": (lambda z: require(sum(z) == 1), [1, 0, 0, 0], jm.discrete([0, 1, -1]), 0.25),
@@ -135,6 +143,7 @@ def test_other_models_do_not_move_pairs(logdensity):
     assert isinstance(setup.start.kernel.sampler.samplers[0], jm.Enumerate)
 
 
+@pytest.mark.slow
 def test_the_invariance_check_catches_a_bracket_that_is_not_placed_at_random(monkeypatch):
     def below(key, limit, stream=0, real=random.below):
         return real(key, limit, stream=stream) // (
@@ -147,5 +156,5 @@ def test_the_invariance_check_catches_a_bracket_that_is_not_placed_at_random(mon
     model, right, _ = CASES["Pairs"]
     monkeypatch.setattr(pairs.random, "below", below)
     kernel = jm.kernel(model.logdensity, Lopsided(right.groups, right.jumps), model.support)
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match="invariant"):
         jm.testing.check_invariance(key(), kernel, model.exact)

@@ -39,6 +39,8 @@ _MOST_REPEATS = 64
 _DRAW_BUDGET = 10**6
 # Pairs take turns. Past this many operations a sweep, entries that can move in rounds keep to that.
 _MOST_FOR_PAIRS = 3 * 10**7
+# With up to this many values, an entry's pair moves need no scale.
+_MOST_UNTUNED = 8
 Maker = Callable[[], Sampler]
 
 
@@ -113,7 +115,8 @@ def _with_pairs(target: Target, position: PyTree, makers: list[Maker]) -> list[M
         pairs = Pairs.within(sums, target, position, tuple(numbers))
         if any(makers[number] is not Enumerate for number in numbers):
             return pairs
-        return Cycle(Enumerate(), pairs.across(max(own.support.count for own, _, _ in blocks)))
+        has_few = all(own.support.count <= _MOST_UNTUNED for own, _, _ in blocks)
+        return Cycle(Enumerate(), pairs.untuned() if has_few else pairs)
 
     sizes = [leaf.size for leaf in jax.tree.leaves(position)]
     has_blocks = np.count_nonzero(sizes) > len(sums.leaves)

@@ -24,9 +24,13 @@ from jmcmc.samplers.locality.sums import Sums
 _SWEEPS = 4
 # A bracket spans this many mean jumps. One much wider could overflow the model's own integers.
 _WIDTH, _WIDEST = 8, 2**24
-_GAIN = 0.2
+# A move that fails may only have had the wrong partner, so it says less about the scale.
+_GAIN, _GAIN_ON_FAILURE = 0.1, 0.01
 # A bracket takes about this many evaluations to shrink.
 _SHRINKS = 2
+Pair = tuple[jax.Array, jax.Array]
+# A direction, and the least and greatest multiples of it that may be taken.
+Line = tuple[jax.Array, Pair]
 
 
 class Pairs(Sampler):
@@ -48,9 +52,9 @@ class Pairs(Sampler):
         """For the block of these leaves. Entries that are in the same sum form a group."""
         return cls(_groups(sums, target, position, numbers))
 
-    def across(self, count: int) -> Self:
-        """A copy for entries with up to `count` values, which needs no tuning."""
-        return self.replace(jumps=np.full((2, self.groups.shape[1]), count, np.float32))
+    def untuned(self) -> Self:
+        """A copy that needs no warm-up, for entries with a few values."""
+        return self.replace(jumps=np.ones((2, self.groups.shape[1]), np.float32))
 
     def step(self, key: jax.Array, target: Target, state: State) -> State:
         return self.sweep(key, target, state)[0]
@@ -61,34 +65,23 @@ class Pairs(Sampler):
         groups, jumps, size = jnp.asarray(self.groups), jnp.asarray(self.jumps), len(start)
         widths = jnp.minimum(_WIDTH * jumps, _WIDEST).astype(np.int32)
 
+        # An entry that varies widely can go far only with another that does.
+        weights = jumps[0] ** 2
+
         def move(turn: jax.Array, loop: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
             (state, jumps), own = loop, random.fold(key, turn)
             x, (done, first) = state.position, jnp.divmod(turn, size)
-            second = _partner(own, groups[done % len(groups)], first)
+            second = _partner(own, groups[done % len(groups)], first, weights)
+            # Of eight kinds: one alone, both the same way, three of transfer and three of swap.
             kind = jnp.where(first == second, 0, random.below(own, 8, stream=1))
             swaps, row = kind > 4, (kind < 2).astype(np.int32)
             sign = jnp.where(kind < 2, kind, -1).astype(x.dtype)
-            gap = x[second] - x[first]
-            rates = jnp.where(swaps, gap, 1), jnp.where(swaps, -gap, sign)
-
-            # A bracket placed at random, and cut to the part of the line that is on the support.
-            offset = random.below(own, widths[row, first], stream=2).astype(x.dtype)
-            ends = -offset, widths[row, first] - 1 - offset
-            can_swap = gap != 0
-            for entry, other, rate in ((first, second, 1), (second, first, sign)):
-                down = x[entry] - (jnp.maximum(low[entry] + _WIDEST, x[entry]) - _WIDEST)
-                up = jnp.minimum(high[entry] - _WIDEST, x[entry]) + _WIDEST - x[entry]
-                back, forth = select(rate < 0, (up, down), (down, up))
-                cut = jnp.maximum(ends[0], -back), jnp.minimum(ends[1], forth)
-                ends = select(rate == 0, ends, cut)
-                can_swap &= (low[entry] <= x[other]) & (x[other] <= high[entry])
-            ends = jnp.where(swaps, 0, ends[0]), jnp.where(swaps, can_swap, ends[1])
-
-            entries = jnp.arange(size)
-            direction = (entries == first) * rates[0] + (entries == second) * rates[1]
+            line = _bracket(own, widths[row, first], x, low, high, (first, second), sign)
+            direction, ends = select(swaps, _swap(x, low, high, (first, second)), line)
             state = _slice(own, lambda x: target(position_at(x)), state, direction, ends)
             jump, old = abs(state.position[first] - x[first]), jumps[row, first]
-            new = jnp.where(swaps | (jump == 0), old, old + _GAIN * (jump.astype(old.dtype) - old))
+            gain = jnp.where(swaps, 0, jnp.where(jump == 0, _GAIN_ON_FAILURE, _GAIN))
+            new = (old + gain * (jnp.maximum(jump, 1) - old)).astype(old.dtype)
             return state, jumps.at[row, first].set(new)
 
         state = state.replace(position=start, info=Info.of(True, 1, 0))
@@ -198,10 +191,43 @@ def _bounds(support: Integer, leaf: jax.Array, dtype: np.dtype) -> tuple[Any, An
     return -most if low is None else low, most if high is None else high
 
 
-def _partner(key: jax.Array, groups: jax.Array, entry: jax.Array) -> jax.Array:
+def _partner(key: jax.Array, groups: jax.Array, entry: jax.Array, weights: jax.Array) -> jax.Array:
     """Any entry of the same group, itself included."""
-    counts = jnp.cumsum(groups == groups[entry], dtype=np.int32)
-    return (counts <= random.below(key, counts[-1])).sum(dtype=np.int32)
+    totals = jnp.cumsum((groups == groups[entry]) * weights)
+    return (totals < random.uniform(key) * totals[-1]).sum(dtype=np.int32)
+
+
+def _bracket(
+    key: jax.Array,
+    width: jax.Array,
+    x: jax.Array,
+    low: jax.Array,
+    high: jax.Array,
+    pair: Pair,
+    sign: jax.Array,
+) -> Line:
+    """The second entry goes `sign` times as far as the first. Placed at random, on the support."""
+    least = -random.below(key, width, stream=2).astype(x.dtype)
+    ends = least, least + width - 1
+    for entry, rate in zip(pair, (jnp.ones_like(sign), sign), strict=True):
+        # The room to each bound, in an order of operations that cannot overflow.
+        down = x[entry] - (jnp.maximum(low[entry] + _WIDEST, x[entry]) - _WIDEST)
+        up = jnp.minimum(high[entry] - _WIDEST, x[entry]) + _WIDEST - x[entry]
+        back, forth = select(rate < 0, (up, down), (down, up))
+        ends = select(rate == 0, ends, (jnp.maximum(ends[0], -back), jnp.minimum(ends[1], forth)))
+    entries = jnp.arange(len(x))
+    return (entries == pair[0]) + sign * (entries == pair[1]), ends
+
+
+def _swap(x: jax.Array, low: jax.Array, high: jax.Array, pair: Pair) -> Line:
+    """A line of two points, or of one if the swap changes nothing or leaves the support."""
+    (first, second), entries = pair, jnp.arange(len(x))
+    gap = x[second] - x[first]
+    is_allowed = gap != 0
+    for entry, other in (pair, pair[::-1]):
+        is_allowed &= (low[entry] <= x[other]) & (x[other] <= high[entry])
+    direction = gap * (entries == first) - gap * (entries == second)
+    return direction, (0 * gap, is_allowed.astype(x.dtype))
 
 
 def _slice(
@@ -209,9 +235,9 @@ def _slice(
     logdensity: Callable[[jax.Array], jax.Array],
     state: State,
     direction: jax.Array,
-    ends: tuple[jax.Array, jax.Array],
+    ends: Pair,
 ) -> State:
-    """Try whole multiples of `direction` between `ends`, other than 0, until one is in the slice."""
+    """Try multiples of `direction` between `ends`, other than 0, until one is in the slice."""
     depth = random.exponential(key, dtype=state.logdensity.dtype)
 
     def attempt(loop: tuple[Any, ...]) -> tuple[Any, ...]:

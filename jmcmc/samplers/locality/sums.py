@@ -105,6 +105,7 @@ def _linear_in(operation: Operation, given: list[_Reads]) -> list[bool]:
 
 def _adds_up(operation: Operation, given: list[_Reads], entries: int) -> bool:
     """Whether it makes fewer sums than it reads entries, unlike a lattice's sums of neighbours."""
-    if operation.name == "add" and all(each.leaves for each in given):
-        return 0 < 2 * operation.outputs[0].aval.size <= entries
-    return operation.name in _TOTALS and 0 < operation.outputs[0].aval.size < entries
+    name, size = operation.name, getattr(operation.outputs[0].aval, "size", 0)
+    if name == "add" or (name == "sub" and size == 1):
+        return all(each.leaves for each in given) and 0 < 2 * size <= entries
+    return name in _TOTALS and 0 < size < entries

@@ -28,7 +28,7 @@ _ROUNDING = 1e-5
 
 
 class Held(NamedTuple):
-    """Which `sums` the run kept fixed; and which entries are `tied` by those, and are `doubtful`."""
+    """Which `sums` the run kept fixed, and which entries are `tied` by those, or `doubtful`."""
 
     sums: Array
     tied: Array
