@@ -68,7 +68,7 @@ MODELS = {
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[pytest.mark.slow] * (n not in ("bits", "counts"))) for n in MODELS],
+    [pytest.param(n, marks=[pytest.mark.slow] * (n != "counts")) for n in MODELS],
 )
 def test_a_fixed_sum_is_right_and_ok_by_default(name):
     logdensity, init, support, mean = MODELS[name]
