@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jmcmc.tracing import terms
+from jmcmc.tracing import location_scale
+from jmcmc.tracing.location_scale import Leaf, Term, Terms, overlap
 from jmcmc.tracing.staging import Program
-from jmcmc.tracing.terms import Leaf, Term, Terms, overlap
 
 # A group whose entries are tied together takes a dense basis, and so must be no larger than this.
 _LARGEST_ROTATED = 512
@@ -86,7 +86,7 @@ def indices(ranges: Iterable[range]) -> np.ndarray:
 @functools.lru_cache(maxsize=256)
 def hierarchy_of(program: Program, leaves: tuple[Leaf, ...]) -> Hierarchy:
     """Of a program with these arguments. Those that have no coordinates are held fixed."""
-    found = terms.find(program.closed.jaxpr, leaves)
+    found = location_scale.find(program.closed.jaxpr, leaves)
     groups = _groups(found.found)
     scales = [each for group in groups for each in group.scales]
     locations = [each for group in groups for each in group.locations]
@@ -96,7 +96,7 @@ def hierarchy_of(program: Program, leaves: tuple[Leaf, ...]) -> Hierarchy:
     noise = _noise(found.found, groups, diagonal + dense)
     real = [leaf.coordinates for leaf in leaves if leaf.is_real]
     heavy = [term.residual.own for term in found.found if term.logged]
-    tails = terms.merged(own for own in heavy if own and overlap([own], real))
+    tails = location_scale.merged(own for own in heavy if own and overlap([own], real))
     layout = Layout(
         tuple(group.coordinates for group in groups),
         tuple(group.is_rotated * math.prod(group.prior.residual.shape) for group in groups),

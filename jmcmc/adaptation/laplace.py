@@ -20,7 +20,7 @@ from jmcmc.adaptation.noncentring import (
     with_parts,
 )
 from jmcmc.adaptation.traced import Traced
-from jmcmc.tracing.terms import Term
+from jmcmc.tracing.location_scale import Term
 
 # Differences of gradients that estimate a group's diagonal. It is exact if the group is no larger,
 # or if its entries are independent.

@@ -12,9 +12,9 @@ from jmcmc.adaptation.hierarchy import Hierarchy, hierarchy_of
 from jmcmc.core.support import Real
 from jmcmc.core.target import Target
 from jmcmc.pytree import PyTree
-from jmcmc.tracing import terms
+from jmcmc.tracing import location_scale
+from jmcmc.tracing.location_scale import Leaf, Term
 from jmcmc.tracing.staging import Staged
-from jmcmc.tracing.terms import Leaf, Term
 
 _FIXED = Leaf(range(0), False, False)
 
@@ -67,12 +67,16 @@ class Traced(NamedTuple):
         """With the Jacobian, and with these terms reading the given residuals, not their own."""
         arguments, log_jacobian = self._arguments(coordinates)
         shaped = {term: x.reshape(term.residual.shape) for term, x in residuals.items()}
-        (value,), _ = terms.evaluate(self.staged.program.closed.jaxpr, arguments, None, shaped)
+        (value,), _ = location_scale.evaluate(
+            self.staged.program.closed.jaxpr, arguments, None, shaped
+        )
         return value + log_jacobian
 
-    def _values(self, names: list[terms.Name], coordinates: jax.Array) -> dict[terms.Name, PyTree]:
+    def _values(
+        self, names: list[location_scale.Name], coordinates: jax.Array
+    ) -> dict[location_scale.Name, PyTree]:
         arguments, needed = self._arguments(coordinates)[0], self.hierarchy.terms.ancestors(names)
-        return terms.evaluate(self.staged.program.closed.jaxpr, arguments, needed)[1]
+        return location_scale.evaluate(self.staged.program.closed.jaxpr, arguments, needed)[1]
 
     def _arguments(self, coordinates: jax.Array) -> tuple[list[PyTree], jax.Array]:
         position, log_jacobian = self.target.constrain(coordinates, self.like)
