@@ -90,6 +90,25 @@ def hierarchy(groups: int = 6) -> Simulator:
     return Simulator(simulate, log_prior, log_likelihood, init, {"tau": jm.positive}, "tau")
 
 
+def centred_hierarchy(groups: int = 6) -> Simulator:
+    """The same counts, with centred log rates and a prior that lets their scale near zero."""
+
+    def simulate(rng: np.random.Generator) -> tuple[Position, np.ndarray]:
+        mu, tau = rng.normal(1, 0.5), rng.exponential(0.5)
+        p = {"mu": mu, "tau": tau, "theta": rng.normal(mu, tau, groups)}
+        return p, rng.poisson(np.exp(p["theta"])).astype(float)
+
+    def log_prior(p: Position) -> jax.Array:
+        prior = stats.norm.logpdf(p["mu"], 1, 0.5) + stats.expon.logpdf(p["tau"], scale=0.5)
+        return prior + stats.norm.logpdf(p["theta"], p["mu"], p["tau"]).sum()
+
+    def log_likelihood(p: Position, counts: Any) -> jax.Array:
+        return (counts * p["theta"] - jnp.exp(p["theta"])).sum()
+
+    init = {"mu": 0.0, "tau": 1.0, "theta": np.zeros(groups)}
+    return Simulator(simulate, log_prior, log_likelihood, init, {"tau": jm.positive}, "tau")
+
+
 def change_point(size: int = 12) -> Simulator:
     """Poisson counts whose rate changes at an unknown time."""
     times = np.arange(size)
@@ -110,7 +129,12 @@ def change_point(size: int = 12) -> Simulator:
     return Simulator(simulate, log_prior, log_likelihood, init, support, "rates")
 
 
-SIMULATORS = {"survival": survival, "hierarchy": hierarchy, "change point": change_point}
+SIMULATORS = {
+    "survival": survival,
+    "hierarchy": hierarchy,
+    "centred hierarchy": centred_hierarchy,
+    "change point": change_point,
+}
 
 
 class Ranks(NamedTuple):

@@ -130,8 +130,7 @@ def _with_likelihood(
         slope -= matmul(coupling, part(gradient, own))
 
     is_plain = ~np.isin(inside, indices(layout.groups))
-    rounding = 16 * jnp.finfo(point.dtype).eps * abs(jnp.diagonal(columns[:, inside]))
-    floor = rounding + jnp.where(is_plain, _FLOOR / variances[inside], 0)
+    floor = jnp.where(is_plain, _FLOOR / variances[inside], 0)
     dense = Dense(origin[inside], slope, _positive_part(curvature, floor), floor)
     return fitted.replace(diagonal=tuple(diagonal), dense=dense)
 

@@ -211,6 +211,8 @@ class Noncentring(Frozen):
             slope += noise * matmul(each.coupling, each.slope * pooling)
         if not layout.dense:
             return precisions, matrix, slope
+        # Rounding must not make it indefinite along a ridge, which would cut the target short.
+        matrix += jnp.diag(4 * len(matrix) * jnp.finfo(matrix.dtype).eps * jnp.diagonal(matrix))
         lower = jnp.linalg.cholesky(matrix, symmetrize_input=False)
         return precisions, lower, solve_triangular(lower, slope, lower=True)
 

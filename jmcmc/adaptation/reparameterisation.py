@@ -22,7 +22,7 @@ from jmcmc.core.target import Target, float_dtype
 from jmcmc.pytree import Array, Frozen, PyTree, select, static
 
 # From a vector to another, with the log Jacobian.
-Map = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+Map = Callable[[Traced, jax.Array], tuple[jax.Array, jax.Array]]
 _MOST_NAMED = 8
 
 
@@ -88,33 +88,32 @@ class Reparameterisation(Frozen):
     ) -> tuple[Self, Draw, jax.Array]:
         """This map fitted to the `filled` rows; all rows in it; and their log Jacobians' rise.
 
-        The groups' map is used unless it leaves `tolerance` times the distortion, or more. If the
-        fit fails, nothing changes.
+        The groups' map, and then the whole fit, are each taken unless they leave `tolerance` times
+        the distortion, or more.
         """
         new, filled = self, filled[:, None]
-        plain, before = _changed(
-            rows, *(functools.partial(f, traced) for f in (self.forward, self.inverse))
-        )
+        plain, before = _changed(rows, traced, self.forward, self.inverse)
         draws, after = plain, jnp.zeros_like(before)
+
+        def helps(changed: Draw, unchanged: Draw) -> jax.Array:
+            return _distortion(changed, filled) < tolerance * _distortion(unchanged, filled)
+
         if self.groups:
             x, gradient = plain
             mean, information = (each.mean(0, where=filled) for each in (x, gradient**2))
             groups = laplace.fit(traced, laplace.Moments(mean, x.var(0, where=filled), information))
-            mapped = _changed(
-                plain, *(functools.partial(f, traced) for f in (groups.inverse, groups.forward))
-            )
-            helps = _distortion(mapped[0], filled) < tolerance * _distortion(plain, filled)
-            draws, after = select(helps, mapped, (plain, after))
-            new = new.replace(groups=select(helps, groups, self.groups), noncentres=helps)
+            mapped = _changed(plain, traced, groups.inverse, groups.forward)
+            noncentres = helps(mapped[0], plain)
+            draws, after = select(noncentres, mapped, (plain, after))
+            new = new.replace(groups=select(noncentres, groups, self.groups), noncentres=noncentres)
         if self.tails:
             x, gradient = (each[:, indices(self.layout.tails)] for each in draws)
             new = new.replace(tails=Tails.fit(x, gradient, filled))
-            draws, more = _changed(
-                draws, *(functools.partial(new._tails, f) for f in (Tails.inverse, Tails.forward))
-            )
+            alone = new.replace(groups=None)
+            draws, more = _changed(draws, traced, alone.inverse, alone.forward)
             after += more
-        usable = jnp.isfinite(jnp.where(filled, draws.coordinates + after[:, None], 0)).all()
-        return select(usable, (new, draws, after + before), (self, rows, jnp.zeros_like(after)))
+        is_taken = helps(draws, rows) & jnp.isfinite(after.sum(where=filled[:, 0]))
+        return select(is_taken, (new, draws, after + before), (self, rows, jnp.zeros_like(after)))
 
     def _groups(
         self, direction: Callable[..., PyTree], traced: Traced, vector: jax.Array
@@ -168,12 +167,12 @@ def _names(target: Target, position: PyTree, ranges: Iterable[range]) -> str:
     return ", ".join(names[:_MOST_NAMED] + ["others"] * (len(names) > _MOST_NAMED))
 
 
-def _changed(rows: Draw, there: Map, back: Map) -> tuple[Draw, jax.Array]:
+def _changed(rows: Draw, traced: Traced, there: Map, back: Map) -> tuple[Draw, jax.Array]:
     """Draws and their gradients on the other side of a map, and the log Jacobians of `back`."""
 
     def change(draw: Draw) -> tuple[Draw, jax.Array]:
-        vector, _ = there(draw.coordinates)
-        (_, log_jacobian), pull_back = jax.vjp(back, vector)
+        vector, _ = there(traced, draw.coordinates)
+        (_, log_jacobian), pull_back = jax.vjp(functools.partial(back, traced), vector)
         (gradient,) = pull_back((draw.gradient, jnp.ones_like(log_jacobian)))
         return Draw(vector, finite_or_zero(gradient)), log_jacobian
 
