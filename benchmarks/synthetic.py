@@ -120,15 +120,12 @@ def logistic(rng: np.random.Generator, rows: int = 50_000, columns: int = 100) -
     return Model(logdensity, {"beta": jnp.zeros(columns)})
 
 
-def centred_schools(_: np.random.Generator) -> Model:
-    """Eight schools (Rubin 1981), centred. Given tau it is Gaussian, so quadrature is exact."""
-    y = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
-    sigma = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
+_SCHOOLS = np.array([[28.0, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]])
 
-    def logdensity(p: Position) -> jax.Array:
-        prior = _normal(p["mu"], 0, 5) + stats.cauchy.logpdf(p["tau"], 0, 5)
-        return prior + _normal(p["theta"], p["mu"], p["tau"]) + _normal(p["theta"], y, sigma)
 
+def _schools_quadrature() -> tuple[np.ndarray, ...]:
+    """A column of values of tau, with each one's weight, and mu's mean and variance there."""
+    y, sigma = _SCHOOLS
     tau = np.geomspace(1e-5, 1e3, 4000)[:, None]
     total = sigma**2 + tau**2
     mu_variance = 1 / (1 / 25 + (1 / total).sum(1, keepdims=True))
@@ -136,6 +133,25 @@ def centred_schools(_: np.random.Generator) -> Model:
     misfit = (np.log(total) + y**2 / total).sum(1, keepdims=True) - mu**2 / mu_variance
     weight = tau / (25 + tau**2) * np.sqrt(mu_variance) * np.exp(-misfit / 2)
     weight /= weight.sum()
+    return tau, weight, mu, mu_variance
+
+
+def schools_quantile(probability: float) -> float:
+    """Of tau, in `centred_schools`."""
+    tau, weight, *_ = _schools_quadrature()
+    return float(np.interp(probability, weight.cumsum(), tau[:, 0]))
+
+
+def centred_schools(_: np.random.Generator) -> Model:
+    """Eight schools (Rubin 1981), centred. Given tau it is Gaussian, so quadrature is exact."""
+    y, sigma = _SCHOOLS
+
+    def logdensity(p: Position) -> jax.Array:
+        prior = _normal(p["mu"], 0, 5) + stats.cauchy.logpdf(p["tau"], 0, 5)
+        return prior + _normal(p["theta"], p["mu"], p["tau"]) + _normal(p["theta"], y, sigma)
+
+    tau, weight, mu, mu_variance = _schools_quadrature()
+    total = sigma**2 + tau**2
     pooling = sigma**2 / total
     given_tau = {
         "tau": (tau, 0),

@@ -19,11 +19,15 @@ _RARE_LOGITS = special.logit(np.geomspace(0.5, 1e-5, 100))
 
 @dataclass(frozen=True)
 class Case:
-    """`options` go to `jm.sample`. Only leaves that are in `model.mean` are judged."""
+    """`options` go to `jm.sample`. Only leaves that are in `model.mean` are judged.
+
+    `neck` is a funnel's scale and its 1% quantile, which is judged too.
+    """
 
     model: Model
     options: dict[str, Any] = field(default_factory=dict)
     runs: int = 200
+    neck: tuple[str, float] | None = None
 
 
 def _independent(logpdf: Any, law: Any, init: Any, support: Any = jm.real) -> Model:
@@ -156,6 +160,8 @@ def hard() -> dict[str, Case]:
     """Some or all of these runs are wrong."""
     one, ten = skewed(1), skewed(10)
     funnel, centred = synthetic.model("funnel"), synthetic.model("centred_schools")
+    wide = synthetic.funnel(np.random.default_rng(0), 99)
+    necks = ("v", exact.norm(0, 3).ppf(0.01)), ("tau", synthetic.schools_quantile(0.01))
     many = {"chains": 1024, "draws": 20}
     exact_t = jm.Conditional(lambda key, _: {"x": 3 + jax.random.t(key, 3, (1,))})
 
@@ -163,10 +169,11 @@ def hard() -> dict[str, Case]:
         return {"sampler": jm.Metropolis(scale), **options}
 
     return {
-        "funnel": Case(funnel, runs=100),
-        "funnel, 1,024 chains of 20": Case(funnel, many, 10),
-        "centred schools": Case(centred, runs=100),
-        "centred schools, 1,024 chains of 20": Case(centred, many, 10),
+        "funnel": Case(funnel, runs=100, neck=necks[0]),
+        "funnel, 100-d": Case(wide, runs=100, neck=necks[0]),
+        "funnel, 1,024 chains of 20": Case(funnel, many, 10, necks[0]),
+        "centred schools": Case(centred, runs=100, neck=necks[1]),
+        "centred schools, 1,024 chains of 20": Case(centred, many, 10, necks[1]),
         "non-centred schools": Case(non_centred_schools(), runs=300),
         "banana": Case(synthetic.model("banana"), runs=300),
         "Student's t, 5 degrees": Case(student(5)),

@@ -43,7 +43,15 @@ def verdicts(case: Case, runs: int, seed: int) -> Verdicts:
         error = abs(mean - true_mean)
         right = error <= np.maximum(MEAN_TOLERANCE * true_sd, MCSE_MULTIPLE * mcse)
         right &= abs(sd / true_sd - 1) <= SD_TOLERANCE
+        if case.neck:
+            right &= _has_its_share(np.asarray(result.draws[case.neck[0]] < case.neck[1], float))
         return result.ok, not right.all(), np.mean(error <= 2 * mcse)
 
     keys = jax.random.split(jax.random.key(seed), runs)
     return Verdicts(*map(np.array, zip(*map(one_run, keys), strict=True)))
+
+
+def _has_its_share(below: np.ndarray, share: float = 0.01) -> bool:
+    """A run that never enters the neck has no MCSE there, so that of exact draws is the least."""
+    error = np.fmax(jm.diagnostics.mcse(below), math.sqrt(share * (1 - share) / below.size))
+    return bool(abs(below.mean() - share) <= MCSE_MULTIPLE * error)
