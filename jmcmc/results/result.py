@@ -66,6 +66,7 @@ class Result(Frozen):
         kernel: the tuned kernel.
         state: every chain's last state.
         engine: which engine ran, and why. It compares equal to `"scan"` or `"fused"`.
+        thin: how many steps each draw took.
     """
 
     draws: PyTree
@@ -82,6 +83,7 @@ class Result(Frozen):
     keep: Staged | None = None
     # `None` for a run from `jm.load`, which has no sampler to carry on with.
     request: Request | None = static(None)
+    thin: Array = np.uint32(1)  # type: ignore[assignment]
 
     @property
     def mean(self) -> PyTree:

@@ -9,7 +9,7 @@ from jmcmc.core.check import DOUBTFUL, INVALID, Check, stated
 from jmcmc.core.kernel import Kernel
 from jmcmc.core.state import Fault
 from jmcmc.diagnostics import pytrees
-from jmcmc.pytree import PyTree, is_float, is_traced
+from jmcmc.pytree import PyTree, is_float, is_traced, namespace
 from jmcmc.results.result import DrawShape, Result
 from jmcmc.run import stopping
 from jmcmc.run.checks import assess, immobile, probes, selfcheck
@@ -47,7 +47,7 @@ def result(
         chains.faults | setup.start.faults,
         chains.restarted,
         _continuous(kernel, setup.example, plan),
-        np.array(count * plan.thin, np.float32),
+        namespace(plan.thin).asarray(count * plan.thin, np.float32),
         np.concatenate([np.full(x.size, not is_float(x)) for x in jax.tree.leaves(plan.shape)]),
         setup.start.positions,
         np.array(count, np.float32),
@@ -97,6 +97,7 @@ def _result(
     return Result(
         *(draws, info, logdensity, kernel, state.states, state.engine),
         *(statistics, state.sampler_statistics, checks, DrawShape.of(plan.shape), count),
+        thin=namespace(plan.thin).asarray(plan.thin, np.uint32),
     )
 
 

@@ -14,7 +14,7 @@ from jmcmc.core.state import State
 from jmcmc.core.target import float_dtype
 from jmcmc.diagnostics import running as sums
 from jmcmc.diagnostics.pytrees import absorb
-from jmcmc.pytree import PyTree, is_traced, namespace, repeat_rows
+from jmcmc.pytree import Array, PyTree, is_traced, namespace, repeat_rows
 from jmcmc.results.sampler_statistics import SamplerStatistics
 from jmcmc.run.devices import Devices
 from jmcmc.run.plan import UNROLL, Plan
@@ -53,19 +53,24 @@ class Drawing:
         traced: bool,
     ) -> None:
         self.setup, self.plan, self.devices, self.watch = setup, plan, devices, watch
-        # Under a trace, chunks only bound the memory that running statistics take.
-        self.capacity = plan.draws if traced and plan.store else plan.capacity
-        thin = None if plan.thin == 1 else np.uint32(plan.thin)
+        self.capacity, self.length = plan.capacity, plan.chunk_draws()
+        if traced:  # Chunks then only bound the memory that running statistics take.
+            self.capacity = self.length = plan.draws if plan.store else plan.capacity
+        on_cpu = jax.default_backend() == "cpu"
+        thin: Array | None = namespace(plan.thin).asarray(plan.thin, np.uint32)
+        # On a CPU a loop of one step costs nothing, and lets one program serve every round.
+        if not is_traced(thin) and thin == 1 and (plan.most_thin is None or not on_cpu):
+            thin = None
         kernel = setup.start.kernel.tuned(state.adapter)
         self.shared = devices.share((kernel, plan.keep, setup.start.key, thin))
         is_small = setup.cost.evaluations == 1 and 0 < kernel.target.cost < _SMALL_COST
-        waits_on_launches = is_small and jax.default_backend() != "cpu"
+        waits_on_launches = is_small and not on_cpu
         self.unroll = UNROLL if setup.engine == "scan" and waits_on_launches else 1
 
     def stages(self, done: int, planned: int) -> list[tuple[int, int, int]]:
         """Those that lead from `done` draws to `planned`."""
-        firsts = range(done, planned, self.capacity)
-        return [(first, min(first + self.capacity, planned), 0) for first in firsts]
+        firsts = range(done, planned, self.length)
+        return [(first, min(first + self.length, planned), 0) for first in firsts]
 
     def advance(self, planned: int, state: RunState, stage: Stage) -> tuple[RunState, PyTree]:
         """The state after a chunk, and its records if they are to be stored."""

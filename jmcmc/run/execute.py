@@ -15,16 +15,15 @@ from jmcmc.core import blackbox, settings
 from jmcmc.core.callbacks import require_callable
 from jmcmc.core.check import INVALID
 from jmcmc.core.errors import GradientStartError, SamplingError, SamplingWarning
-from jmcmc.core.target import float_dtype
-from jmcmc.diagnostics import pytrees
 from jmcmc.engines import Engine
 from jmcmc.pytree import is_traced
 from jmcmc.results.result import Result
 from jmcmc.run import conclude, devices, packing
 from jmcmc.run.checks import selfcheck
-from jmcmc.run.loop import Monitor, run_chains
-from jmcmc.run.plan import MOST_STEPS, make_plan
-from jmcmc.run.progress import Interrupted, Interruption, bar
+from jmcmc.run.loop import Monitor
+from jmcmc.run.plan import Chosen, make_plan, require_countable
+from jmcmc.run.progress import Bar, Interrupted, Interruption
+from jmcmc.run.rounds import Rounds
 from jmcmc.run.setup import Setup, Start
 from jmcmc.run.storage.checkpoint import saving
 from jmcmc.run.storage.folder import as_folder
@@ -39,7 +38,7 @@ class _Options(NamedTuple):
 
     draws: int
     ess: int | None
-    thin: int
+    thin: int | Chosen
     store: bool
     progress: bool | None
     folder: Path | None
@@ -50,7 +49,7 @@ class _Options(NamedTuple):
 def run(
     setup: Setup,
     draws: int,
-    thin: int = 1,
+    thin: int | Chosen = 1,
     keep: packing.Keep | None = None,
     store: bool = True,
     progress: bool | None = None,
@@ -59,12 +58,12 @@ def run(
 ) -> Result:
     """The checked result of a run. Raises if it is invalid and that can be known."""
     folder = None if checkpoint is None else as_folder(checkpoint)
-    draws, thin = settings.whole(draws, "draws"), settings.whole(thin, "thin")
+    draws = settings.whole(draws, "draws")
+    thin = thin if isinstance(thin, Chosen) else settings.whole(thin, "thin")
     if ess is not None:
         ess = settings.whole(ess, "ess")
         draws = max(draws, -(-ess // setup.chains))
-    if setup.warmup + draws * thin > MOST_STEPS:
-        raise ValueError(f"A chain takes under 2**32 steps, but got {draws * thin}. Add chains.")
+    require_countable(setup, draws, 1 if isinstance(thin, Chosen) else thin)
     if keep is not None:
         require_callable(keep, "keep")
     setup, record, decode = packing.packed(setup, keep)
@@ -117,7 +116,7 @@ def _run(
     setup: Setup, options: _Options, watch: blackbox.Watch, start: Start, keep: Staged | None
 ) -> Result:
     draws, ess, thin, store, progress, folder, interruption, decode = options
-    setup, traced = setup._replace(start=start), is_deferred((start, keep))
+    setup, traced = setup._replace(start=start), is_deferred((start, keep, thin))
     if traced and folder is not None:
         raise ValueError(
             "A checkpoint is written as the run goes, which cannot be done under jit, vmap or "
@@ -132,29 +131,14 @@ def _run(
     plan = make_plan(
         setup, keep, draws, ess, thin, store, bool(progress), bool(folder), where.shards
     )
-    is_quick = not plan.stepwise and plan.capacity == draws and not progress and not ess
-    if traced or is_quick or not where.leads:
-        progress = False
-    compiling = None
-    in_memory = store and not traced and folder is None and where.shards == 1
-    if in_memory and jax.default_backend() != "cpu":
-        size = setup.chains, draws, sum(leaf.size for leaf in jax.tree.leaves(plan.shape))
-        how = float_dtype(plan.shape), jax.enable_x64.value, setup.ranked
-        compiling = pytrees.compile_ahead(size, *how)
-
     with contextlib.ExitStack() as held:
-        storage = (
-            held.enter_context(saving(folder, setup, plan, where)) if folder else Storage(draws)
-        )
-        steps_done = storage.warmup_steps + storage.draws * thin
-        report = held.enter_context(bar(setup.warmup + draws * thin, steps_done, progress))
-        state = run_chains(setup, plan, where, storage, Monitor(report, interruption, watch), held)
-        kernel, records = start.kernel.tuned(where.unpin(state.adapter)), storage.records()
-        plan = plan._replace(draws=storage.planned)
-        if watch.has_failed(state):
-            watch.raise_failure(conclude.before_failure(state, kernel, records, setup, plan))
-        if compiling:
-            compiling.result()
-        result = decode(conclude.result(state, kernel, records, storage.draws, setup, plan))
-        storage.finish(result)
-    return result
+        storage = Storage(draws, plan.thin)
+        if folder:
+            storage = held.enter_context(saving(folder, setup, plan, where))
+        bar = held.enter_context(Bar(progress if where.leads else False))
+        rounds = Rounds(setup, plan, where, Monitor(bar, interruption, watch), decode)
+        if traced:
+            return rounds.traced(storage)
+        if store and folder is None and where.shards == 1 and jax.default_backend() != "cpu":
+            rounds.compile_ahead()
+        return rounds.eager(storage)

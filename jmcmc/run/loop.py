@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import NamedTuple
 
 import jax
@@ -15,7 +14,7 @@ from jmcmc.run import stopping
 from jmcmc.run.devices import Devices
 from jmcmc.run.draw import Drawing, begin_drawing
 from jmcmc.run.plan import Plan
-from jmcmc.run.progress import Interruption, Report
+from jmcmc.run.progress import Bar, Interruption
 from jmcmc.run.setup import Setup
 from jmcmc.run.state import RunState, Stage
 from jmcmc.run.storage.memory import Storage
@@ -25,15 +24,19 @@ from jmcmc.run.warmup import Warmup
 class Monitor(NamedTuple):
     """What hears of each stage, and what may stop the run after it."""
 
-    report: Report
+    bar: Bar
     interruption: Interruption
     watch: blackbox.Watch
 
+    def is_interrupted(self, devices: Devices) -> bool:
+        """Whether any process has had a Ctrl-C."""
+        return bool(devices.gather(self.interruption.pressed).any())
 
-def run_chains(
-    setup: Setup, plan: Plan, devices: Devices, storage: Storage, monitor: Monitor, held: ExitStack
+
+def warm_up(
+    setup: Setup, plan: Plan, devices: Devices, storage: Storage, monitor: Monitor
 ) -> RunState:
-    """Do what `storage` lacks of the run, or less after Ctrl-C or a black box's failure."""
+    """Do what `storage` lacks of warm-up."""
     warmup = Warmup(setup, devices)
     state, traced = warmup.begin(), is_traced(warmup.fresh)
     state = storage.resume(begin_drawing(state, setup, plan) if storage.draws else state)
@@ -41,26 +44,31 @@ def run_chains(
     def after_windows(state: RunState, stage: Stage, _: None) -> bool:
         if not stage.batch and not traced:
             first, last = (int(warmup.ends[n]) for n in stage[:2])
-            monitor.watch.checking(monitor.report)(last - first, state.chains.faults)
+            monitor.watch.checking(monitor.bar.report)(last - first, state.chains.faults)
             storage.add_windows(state, int(stage.last), last)
         return False
 
     stages = warmup.stages(storage.windows, plan.stepwise and not traced)
-    state = _iterate(warmup.advance, state, stages, after_windows, traced)
+    return _iterate(warmup.advance, state, stages, after_windows, traced)
+
+
+def draw(
+    state: RunState, setup: Setup, plan: Plan, devices: Devices, storage: Storage, monitor: Monitor
+) -> RunState:
+    """Make the draws that `storage` lacks, or fewer after Ctrl-C or a black box's failure."""
+    traced = is_traced((state, plan.thin))
 
     def after_chunk(state: RunState, stage: Stage, records: PyTree) -> bool:
         # Waiting keeps one chunk in memory. Unlike NumPy's, this wait ends at Ctrl-C.
         jax.block_until_ready(state)
         count, failed = int(stage.last - stage.first), monitor.watch.has_failed(state)
         storage.add_chunk(state, records, count, not failed)
-        monitor.report(count * plan.thin, state.sampler_statistics)
+        monitor.bar.report(count * plan.thin, state.sampler_statistics)
         is_last = stage.last == storage.planned
-        return not is_last and bool(failed or devices.gather(monitor.interruption.pressed).any())
+        return not is_last and (failed or monitor.is_interrupted(devices))
 
     if not storage.draws:
         state = begin_drawing(state, setup, plan)
-    if not traced:
-        held.enter_context(monitor.interruption)
     drawing = Drawing(state, setup, plan, devices, monitor.watch, traced)
     while True:
         advance = functools.partial(drawing.advance, storage.planned)

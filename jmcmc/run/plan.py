@@ -6,9 +6,10 @@ from typing import NamedTuple
 import jax
 
 from jmcmc.core.model import Model
-from jmcmc.pytree import PyTree
+from jmcmc.pytree import Array, PyTree, is_traced
+from jmcmc.run import thinning
 from jmcmc.run.setup import Setup
-from jmcmc.tracing.staging import Staged
+from jmcmc.tracing.staging import Staged, calls_python
 
 # How many steps the scan engine unrolls, where it does. On an H100, 16 was no faster.
 UNROLL = 8
@@ -27,6 +28,13 @@ _MEMORY_SHARE = 0.7
 _INFO_BYTES = 19
 
 
+class Chosen(NamedTuple):
+    """A `thin` that the user left out. If it `may_grow`, it is only that of the first round."""
+
+    thin: int | Array
+    may_grow: bool
+
+
 class Plan(NamedTuple):
     """What to record, and in what chunks.
 
@@ -35,12 +43,14 @@ class Plan(NamedTuple):
         most_draws: the most that would fit, if there is.
         keep: what makes a draw of a position, if it is not the position.
         shape: that of one draw of one chain.
-        capacity: how many draws make a chunk.
+        capacity: how many draws a chunk has room for.
         stepwise: whether warm-up comes back after each window.
+        chunk_steps: how many steps are enough work for a chunk.
+        most_thin: the most that the budget pays for; 0 if it may not grow; `None` if not `Chosen`.
     """
 
     draws: int
-    thin: int
+    thin: int | Array
     store: bool
     keep: Staged | None
     shape: PyTree
@@ -48,6 +58,19 @@ class Plan(NamedTuple):
     stepwise: bool
     ess: int | None
     most_draws: int
+    chunk_steps: int
+    most_thin: int | None
+
+    def chunk_draws(self) -> int:
+        """How many make a chunk. As `thin` grows, chunks are filled less, and compile nothing."""
+        if is_traced(self.thin):
+            return self.capacity
+        return min(math.ceil(self.chunk_steps / int(self.thin)), self.capacity)
+
+
+def require_countable(setup: Setup, draws: int, thin: int) -> None:
+    if setup.warmup + draws * thin > MOST_STEPS:
+        raise ValueError(f"A chain takes under 2**32 steps, but got {draws * thin}. Add chains.")
 
 
 def make_plan(
@@ -55,7 +78,7 @@ def make_plan(
     keep: Staged | None,
     draws: int,
     ess: int | None,
-    thin: int,
+    thin: int | Chosen,
     store: bool,
     shown: bool,
     saved: bool,
@@ -79,24 +102,35 @@ def make_plan(
     watched, work = shown or saved, _step_work(setup)
     # The rounding of running sums depends on the chunks, so watching must not change those.
     least = _CHUNKS_WHEN_WATCHED if watched and store else 1
-    chunks = max(math.ceil(draws * thin * work / _CHUNK_WORK), math.ceil(draws / fits), least)
+    given = 1 if isinstance(thin, Chosen) else thin
+    chunks = max(math.ceil(draws * given * work / _CHUNK_WORK), math.ceil(draws / fits), least)
     capacity = math.ceil(draws / chunks)
     if UNROLL < capacity < draws:
         capacity -= capacity % UNROLL  # Each step then has the same place in the compiled code.
-    stepwise, most = (
-        watched or setup.warmup * work > _CHUNK_WORK,
-        (MOST_STEPS - setup.warmup) // thin,
-    )
-    if ess and in_memory:  # While the records grow, there are two copies of them.
+    stepwise = watched or setup.warmup * work > _CHUNK_WORK
+    first, may_grow = thin if isinstance(thin, Chosen) else (thin, False)
+    most = (MOST_STEPS - setup.warmup) // (1 if is_traced(first) else int(first))
+    # While the records grow, or are made again, there are two copies of them.
+    if in_memory and (ess or draws * row > _STORED_CHUNK_BYTES):
         most = min(most, int(_MEMORY_SHARE * _memory(shards)) // (2 * row))
-    return Plan(draws, thin, store, keep, shape, capacity, stepwise, ess, most)
+    most_thin = 0 if isinstance(thin, Chosen) else None
+    if may_grow and setup.chains * draws >= thinning.FEWEST_DRAWS:
+        # What Python does cannot be counted, and may be dear.
+        is_free = draws <= most and not any(map(calls_python, _staged((setup.start.kernel, keep))))
+        most_thin = max(thinning.BUDGET // (draws * work), 1) if is_free else 1
+    steps = math.ceil(_CHUNK_WORK / work)
+    return Plan(draws, first, store, keep, shape, capacity, stepwise, ess, most, steps, most_thin)
+
+
+def _staged(tree: PyTree) -> list[Staged]:
+    parts = jax.tree.leaves(tree, is_leaf=lambda part: isinstance(part, Staged))
+    return [part for part in parts if isinstance(part, Staged)]
 
 
 def _step_work(setup: Setup) -> int:
     """What a step of all chains costs, judged from shapes so that no run needs timing."""
     kernel = setup.start.kernel
-    parts = jax.tree.leaves(kernel, is_leaf=lambda part: isinstance(part, Staged))
-    cost = sum(part.program.cost for part in parts if isinstance(part, Staged))
+    cost = sum(part.program.cost for part in _staged(kernel))
     cost += kernel.target.cost * isinstance(kernel.target.logdensity, Model)
     cost += 10 * sum(leaf.size for leaf in jax.tree.leaves(setup.example))
     parallel = 1 if jax.default_backend() == "cpu" else _ACCELERATOR_SPEEDUP

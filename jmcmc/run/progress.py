@@ -4,17 +4,15 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Self
 
 import jax
 
-from jmcmc.pytree import PyTree
+from jmcmc.pytree import Array, PyTree
 from jmcmc.results.result import Result
 
 _WORTH_KEEPING_SECONDS = 1.0
-
-Report = Callable[[int, PyTree], None]
 
 
 class Interrupted(KeyboardInterrupt):
@@ -25,22 +23,32 @@ class Interrupted(KeyboardInterrupt):
         self.result = result
 
 
-@contextlib.contextmanager
-def bar(total: int, done: int, progress: bool | None) -> Iterator[Report]:
-    """Gives `report(steps, arrays)`, to call with each chunk's length and what it returns."""
-    if progress is False:
-        yield lambda steps, arrays: None
-        return
-    from tqdm.auto import tqdm  # Slow to import, and short runs never get here.
+class Bar(contextlib.ExitStack):
+    """A bar for each round of a run. `progress` is `jm.sample`'s."""
 
-    options = {"disable": False} if progress else {"disable": None, "delay": 2, "leave": False}
-    with tqdm(total=total, initial=done, unit="step", **options) as shown:
+    def __init__(self, progress: bool | None) -> None:
+        super().__init__()
+        self._progress = progress
+        self._update: Callable[[int], object] | None = None
 
-        def report(steps: int, arrays: PyTree) -> None:
+    def begin(self, total: int, done: int, is_quick: bool) -> None:
+        """End any earlier bar, and begin one of `total` steps."""
+        self.close()
+        self._update = None
+        if self._progress is False or (is_quick and not self._progress):
+            return
+        from tqdm.auto import tqdm  # Slow to import, and short runs never get here.
+
+        unasked = {"disable": None, "delay": 2, "leave": False}
+        options = {"disable": False} if self._progress else unasked
+        shown = self.enter_context(tqdm(total=total, initial=done, unit="step", **options))
+        self._update = shown.update
+
+    def report(self, steps: int | Array, arrays: PyTree) -> None:
+        """To call with each chunk's length and what it returns."""
+        if self._update is not None:
             jax.block_until_ready(arrays)
-            shown.update(steps)
-
-        yield report
+            self._update(int(steps))
 
 
 class Interruption:

@@ -14,7 +14,9 @@ from jmcmc.core.sampler import Sampler
 from jmcmc.core.state import State
 from jmcmc.pytree import PyTree, is_traced
 from jmcmc.results.result import Result
+from jmcmc.run import thinning
 from jmcmc.run.execute import run
+from jmcmc.run.plan import Chosen
 from jmcmc.run.progress import Interrupted
 from jmcmc.run.setup import prepare
 from jmcmc.tracing.scans import stable_scan
@@ -35,7 +37,7 @@ def sample(
     warmup: int | None = None,
     draws: int = 1000,
     ess: int | None = None,
-    thin: int = 1,
+    thin: int | None = None,
     keep: Callable[[PyTree], PyTree] | None = None,
     store: bool = True,
     engine: str = "auto",
@@ -59,7 +61,9 @@ def sample(
         draws: how many to record in each chain.
         ess: go on past `draws` until every bulk and tail effective sample size reaches this. At 100
             times as many draws in all, the run gives up and is not `ok`. Not under `jit` or `vmap`.
-        thin: steps for each recorded draw.
+        thin: steps for each recorded draw. Left out with `sampler` and `ess`, draws that mixed too
+            slowly are made again with more, up to 64 and within a budget of operations. Carrying
+            on keeps that choice. Otherwise it is 1.
         keep: position -> pytree, to record in place of the position.
         store: `False` keeps running statistics only, in constant memory.
         engine: `"auto"`, `"scan"` or `"fused"`.
@@ -83,13 +87,23 @@ def sample(
     setup = prepare(key, logdensity, init, sampler, support, chains, warmup, engine, mesh)
     if keep is None and isinstance(init, Result):
         keep = init.keep
+    steps = _default_thin(init, sampler, ess) if thin is None else thin
     try:
-        result = run(setup, draws, thin, keep, store, progress, checkpoint, ess)
+        result = run(setup, draws, steps, keep, store, progress, checkpoint, ess)
     except Interrupted as interruption:
         result = interruption.result
     if not is_traced(result.checks) and not result.ok:
         warnings.warn(" ".join(result.problems), SamplingWarning, stacklevel=2)
     return result
+
+
+def _default_thin(init: PyTree, sampler: Sampler | None, ess: int | None) -> int | Chosen:
+    earlier = getattr(init, "result", init)
+    if not isinstance(earlier, Result) or earlier.request is None:  # Then it is tuned afresh.
+        return Chosen(1, may_grow=True) if sampler is None and ess is None else 1
+    if sampler is None and thinning.was_chosen(earlier):
+        return Chosen(earlier.thin if is_traced(earlier.thin) else int(earlier.thin), False)
+    return 1
 
 
 @stable_scan()

@@ -55,7 +55,7 @@ class Checkpoint(Storage):
         devices: Devices,
         held: contextlib.ExitStack,
     ) -> None:
-        super().__init__(plan.draws)
+        super().__init__(plan.draws, plan.thin)
         self._path, self._plan, self._devices, self._held = path, plan, devices, held
         self._start = setup.start
         options = {"keep": fingerprint.of_tree(plan.keep), "thin": plan.thin, "store": plan.store}
@@ -66,10 +66,13 @@ class Checkpoint(Storage):
         self._waiting_bytes = 0
         self._in_memory = False
         if self._earlier is not None:
+            facts = self._earlier.facts
             if plan.ess:  # It goes on with the round that it was in.
-                self.planned = max(self.planned, self._earlier.facts["planned"])
-            self._refuse_another_run(self._earlier.facts)
-            self.windows, self.warmup_steps, self.draws = self._earlier.facts["progress"]
+                self.planned = max(self.planned, facts["planned"])
+            self._refuse_another_run(facts)
+            self.windows, self.warmup_steps, self.draws = facts["progress"]
+            self.thin = report.thin(facts)
+            self.final = facts.get("final", facts["verdict"] is not None)
             self._open_arrays(self._earlier)
             if self._arrays is not None and devices.leads:
                 self._arrays.verify()
@@ -87,10 +90,7 @@ class Checkpoint(Storage):
         self._state = fresh if self._earlier is None else self._restored(fresh, self._earlier)
         self._claim()
         if self._earlier is None:
-            self._open_arrays(Saved(self._facts | {"progress": self.progress}, {}))
-            # Draws that would be read back at the end are held as well, which is quicker.
-            self._in_memory = self._arrays is not None and self._arrays.is_small(self.planned)
-            self._save()
+            self._begin()
         return self._state
 
     def add_windows(self, state: RunState, windows: int, steps: int) -> None:
@@ -112,6 +112,11 @@ class Checkpoint(Storage):
     def extend(self, planned: int) -> None:
         self.planned, self._stored, self._in_memory = planned, None, False
 
+    def begin_again(self, state: RunState, thin: int) -> None:
+        super().begin_again(state, thin)
+        self._state = state
+        _together(self._devices, self._begin)
+
     def records(self) -> PyTree:
         _together(self._devices, self._save)
         if not self._devices.leads:
@@ -123,6 +128,13 @@ class Checkpoint(Storage):
 
     def finish(self, result: Result) -> None:
         _together(self._devices, lambda: self._save(result))
+
+    def _begin(self) -> None:
+        """Commit a state with no draws. Only after that are an earlier round's files replaced."""
+        self._open_arrays(Saved(self._facts | {"progress": self.progress}, {}))
+        # Draws that would be read back at the end are held as well, which is quicker.
+        self._in_memory = self._arrays is not None and self._arrays.is_small(self.planned)
+        self._save()
 
     def _claim(self) -> None:
         claimed = folder.claimed(self._path, self._earlier)
@@ -154,6 +166,7 @@ class Checkpoint(Storage):
             | facts
             | ending.facts
             | {"progress": self.progress, "planned": self.planned}
+            | {"thin": self.thin, "final": self.final}
         )
         arrays |= ending.arrays | carried.flatten("state", self._state) | self._kept
         try:
@@ -196,6 +209,8 @@ class Checkpoint(Storage):
         changed = [
             part for part, now in self._identity.items() if facts["identity"].get(part) != now
         ]
+        if not changed and self._plan.most_thin is None and report.thin(facts) != self.thin:
+            changed = ["thin"]  # The default call has raised it.
         if changed:
             self._refuse(changed, facts)
         if (count := facts["progress"][-1]) > self.planned:

@@ -20,7 +20,7 @@ from jmcmc.engines import Engine
 from jmcmc.pytree import PyTree, static
 from jmcmc.results.result import DrawShape, Result
 from jmcmc.results.sampler_statistics import SamplerStatistics
-from jmcmc.run.storage import arrays, folder, format_1, outline
+from jmcmc.run.storage import arrays, folder, format_1, outline, report
 from jmcmc.run.storage.folder import Saved
 from jmcmc.tracing.scans import stable_scan
 
@@ -90,6 +90,7 @@ def load(checkpoint: str | os.PathLike[str]) -> Result:
         tuple(checks),
         draw_shape,
         count,
+        thin=np.asarray(report.thin(facts), np.uint32),
     )
 
 

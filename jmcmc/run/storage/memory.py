@@ -5,18 +5,22 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jmcmc.pytree import PyTree
+from jmcmc.pytree import Array, PyTree
 from jmcmc.results.result import Result
 from jmcmc.run.state import RunState
 
 
 class Storage:
-    """It counts the `windows`, `warmup_steps` and `draws` that it holds, of the `planned` draws."""
+    """It counts the `windows`, `warmup_steps` and `draws` that it holds, of the `planned` draws.
+
+    Each draw takes `thin` steps. Once they are `final`, draws may be added, but not made again.
+    """
 
     windows = warmup_steps = draws = 0
+    final = False
 
-    def __init__(self, planned: int) -> None:
-        self.planned = planned
+    def __init__(self, planned: int, thin: int | Array) -> None:
+        self.planned, self.thin = planned, thin
         self._stored: PyTree = None
 
     def resume(self, fresh: RunState) -> RunState:
@@ -41,6 +45,10 @@ class Storage:
             planned,
             self._stored and _padded(self._stored, self.draws, planned),
         )
+
+    def begin_again(self, state: RunState, thin: int) -> None:
+        """Count the draws as warm-up, which has then led to `state`."""
+        self.draws, self.thin, self._stored = 0, thin, None
 
     def records(self) -> PyTree:
         """All that have been added."""

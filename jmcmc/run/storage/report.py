@@ -27,6 +27,11 @@ def versions() -> str:
     return f"jmcmc {VERSION} with JAX {jax.__version__} on a {jax.default_backend().upper()}"
 
 
+def thin(facts: dict[str, Any]) -> int:
+    """Of the saved draws. A folder that does not say has that of its call."""
+    return facts.get("thin", facts["identity"]["thin"])
+
+
 def of_plan(plan: Plan, kernel: Kernel, state: RunState) -> dict[str, Any]:
     """The facts that hold throughout a call."""
     states = state.states
