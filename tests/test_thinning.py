@@ -1,6 +1,6 @@
 """The default call draws again, with more steps for each draw, if the chains mixed slowly."""
 
-import itertools
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -85,7 +85,7 @@ def test_under_vmap_each_run_chooses(compilations):
     assert_moments(results.draws[1], TRUNCATED.mean(), TRUNCATED.std())
     with compilations() as compiled:
         batch()
-    assert not compiled
+    assert len(compiled) <= 1  # Warm-up's stages, and not the rounds.
 
 
 @pytest.mark.slow
@@ -122,9 +122,12 @@ def test_it_spends_nothing_where_that_is_hopeless():
     assert result.thin == 1 and not result.ok and "budget" not in " ".join(result.problems)
 
 
+@pytest.mark.slow
 def test_a_black_box_is_not_multiplied():
-    box = jm.blackbox(lambda x: -((x * x).sum(-1)) / 2, vectorized=True)
-    result = doubtful(key(), box, np.zeros(6), warmup=300)
+    box = jm.blackbox(
+        lambda x: np.where((x > 1).all(-1), -(x * x).sum(-1) / 2, -np.inf), vectorized=True
+    )
+    result = doubtful(key(), box, np.full(3, 2.0), warmup=100, draws=200)
     assert result.thin == 1 and "budget of steps ran out" in result.problems[-1]
 
 
@@ -158,20 +161,20 @@ def test_a_checkpoint_resumes_in_any_round_and_extends(first, whole, tmp_path):
 def test_a_failure_between_rounds_damages_nothing(first, tmp_path, monkeypatch, on_disk):
     if on_disk:
         monkeypatch.setattr(arrays, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(progress, "_WORTH_KEEPING_SECONDS", 0)
     unbroken, seen = sample(checkpoint=tmp_path / "unbroken"), set()
-    for stop in itertools.cycle([0, 7, 14, 1, 8, 21, 30]):
+    with ctrl_c(checkpoint.Checkpoint, after=32):  # In the last chunk of the first round.
+        assert sample(doubtful, checkpoint=tmp_path / "first").draw_count == 1000
+    for stop in (0, 1, 8, 30):
+        path = shutil.copytree(tmp_path / "first", tmp_path / str(stop))
         with disk_fills(after=stop):
-            sample(checkpoint=tmp_path / "run")
-        if not (tmp_path / "run" / "jmcmc.npz").exists():
-            continue
-        so_far = jm.load(tmp_path / "run")
+            sample(checkpoint=path)
+        so_far = jm.load(path)
         own = (first if so_far.thin == 1 else unbroken).draws[:, : so_far.draw_count]
         np.testing.assert_array_equal(so_far.draws, own)
-        seen.add(int(so_far.thin))
-        if so_far.thin > 1 and so_far.draw_count:
-            break
-    assert seen == {1, int(unbroken.thin)}
-    np.testing.assert_array_equal(sample(checkpoint=tmp_path / "run").draws, unbroken.draws)
+        np.testing.assert_array_equal(sample(checkpoint=path).draws, unbroken.draws)
+        seen.add((int(so_far.thin) > 1, so_far.draw_count > 0))
+    assert seen == {(False, True), (True, False), (True, True)}
 
 
 def test_a_finished_folder_is_never_drawn_again(first, tmp_path):
