@@ -18,7 +18,7 @@ _SLOW_MIXING = ("unmixed", "drifting", "few", "heavy tail")
 # second. Chains in separate modes have under 2, which `_MOST_THIN` cannot raise to the first.
 _LEAST_ESS, _TARGET_ESS = 200, 400
 # A slow chain overstates its ESS, and more so in a heavy tail.
-_HEAVY_TAIL_MARGIN = 3
+_HEAVY_TAIL_MARGIN = 2
 # Rounds are then few, so that none is likely to pass by luck: 1, 4, 16 and 64 at most.
 _LEAST_GROWTH = 4
 _THINNED = "thinned"
