@@ -86,7 +86,7 @@ class CountedHMC(jm.HMC):
     warmup_gradients: Any = None
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(reparameterise=False)
         vars(self).update(warmup_gradients=None)
 
     def adapter(self) -> jm.Adapter:

@@ -182,3 +182,13 @@ def test_the_default_is_right_where_the_gradient_is_no_guide(name):
     result = doubtful(key(), logdensity, [1.5, 1.5], draws=10_000)
     assert_mean(result.draws, mean, 0.15)
     assert chosen in result.summary()
+
+
+def test_the_default_warm_up_goes_on_while_the_chains_are_still_on_their_way():
+    def valley(x):
+        return -((x[0] - 1) ** 2) / 2 - 50 * (x[1] - x[0] ** 2) ** 2
+
+    far_up = np.array([300.0, 9e4])
+    assert doubtful(key(), valley, far_up, warmup=300, thin=1).mean[0] > 10
+    draws = doubtful(key(), valley, far_up, thin=1).draws
+    assert_moments(draws[..., 0], 1, 1)

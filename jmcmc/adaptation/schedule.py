@@ -35,6 +35,8 @@ SCANS_FROM = 0.3
 UNSETTLED_UNTIL = 0.4
 # Chains are taken to have met: they are centred together, and HMC retries as in the draws.
 POOLED_FROM = 0.5
+# From here, a window in which the chains were still on their way is run again, up to so many times.
+REPEATED_FROM, MOST_REPEATS = 0.4, 16
 # The ladder stays, so that the samplers can fit their rungs.
 LADDER_UNTIL = 0.7
 # The last window only fits the step size to the final metric.
@@ -44,6 +46,8 @@ _LAST_WINDOW = 0.12
 SHORTEST_TO_RESTART, SHORTEST_TO_RESCUE = 100, 8
 # Windows are few, since each ends with all chains waiting. The last is this many times the first.
 MAX_WINDOWS, _GROWTH = 24, 12
+# In sds of the log-density. Less than this biases no mean by much.
+_LEAST_DRIFT = 0.2
 # 16 MB in float32.
 _HISTORY_VALUES = 1 << 22
 
@@ -64,6 +68,19 @@ def history_rows(chains: int, dimension: int, usual_steps: int) -> int:
     wanted = math.ceil(np.clip(40 * dimension, 512, 4096) / chains)
     affordable = _HISTORY_VALUES // (chains * max(dimension, 1))
     return max(min(wanted, affordable, int(window_lengths(usual_steps).max())), 4)
+
+
+def is_drifting(logdensities: jax.Array, window: Window) -> jax.Array:
+    """Whether a window's log-densities, with axes (chain, row), moved between its two halves.
+
+    The limit is in their sds within a half: 1 for four chains, and less as more can show less.
+    """
+    late = 2 * jnp.arange(len(window.filled)) >= window.filled.sum()
+    halves = [window.filled & ~late, window.filled & late]
+    shifted = logdensities - logdensities[:, :1]
+    before, after = (shifted.mean(where=half) for half in halves)
+    variance = sum(shifted.var(1, where=half).mean() for half in halves) / 2
+    return (after - before) ** 2 > max(4 / len(logdensities), _LEAST_DRIFT**2) * variance
 
 
 def deviations(

@@ -54,7 +54,7 @@ _SENTENCES = {
     ),
     "DIVERGENT": (
         "{count:,.0f} trajectories ({share:.2%}) were divergent, most in chain {chain}. Regions of "
-        "high curvature may be missed: reparameterise (non-centre a hierarchy), or tune for more "
+        "high curvature may be missed: reparameterise, or tune for more "
         "acceptance, as in jm.HMC(acceptance=0.99)."
     ),
     "TREE_DEPTH": (

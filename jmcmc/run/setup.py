@@ -22,12 +22,12 @@ from jmcmc.results.result import Result
 from jmcmc.run.default import default_sampler, refuse_undeclared
 from jmcmc.run.state import Chains, place
 from jmcmc.tracing import fingerprint
-from jmcmc.tracing.staging import Staged, stage
+from jmcmc.tracing.staging import Staged, calls_python, stage
 
 _DEFAULT_CHAINS = 4  # as in Stan
 _ENGINES = ("auto", "scan", "fused")
-# Starts are drawn as if at a step that no run reaches.
-_START_COUNT = 2**32 - 1
+# A step that no run reaches. Starts are drawn as if there, and so are the keys of repeated windows.
+UNUSED_COUNT = 2**32 - 1
 
 
 class Start(NamedTuple):
@@ -67,6 +67,8 @@ class Setup(NamedTuple):
     request: Request
     # Whether R-hat and ESS are by ranks.
     ranked: bool = True
+    # Whether warm-up goes on while the chains are drifting.
+    may_extend: bool = False
 
     def identity(self) -> dict[str, str]:
         """What makes two calls the same run: a digest of each part, named as in a message."""
@@ -136,6 +138,7 @@ def prepare(
     kernel, example = unbound(logdensity, sampler or _Choice(), support).bind(example)
     if carries_on and earlier.kernel.target.drops_nan:
         kernel = kernel.dropping_nan()
+    may_extend = sampler is None and warmup is None and not calls_python(kernel.target.logdensity)
     if sampler is None:
         sampler = default_sampler(kernel.target, example)
         kernel = kernel.with_sampler(sampler, example)
@@ -158,7 +161,8 @@ def prepare(
     adapter = adapter.start(kernel.sampler, kernel.target, example) if warmup else Adapter()
     start = Start(kernel, adapter, key, positions, count, memory, draw=draw)
     request = request or Request.of(sampler)
-    return Setup(start, example, chains, warmup, shared_start, engine, devices, cost, request)
+    setup = Setup(start, example, chains, warmup, shared_start, engine, devices, cost, request)
+    return setup._replace(may_extend=may_extend)
 
 
 def _devices_in(mesh: Mesh | Sequence[jax.Device]) -> tuple[jax.Device, ...]:
@@ -234,7 +238,7 @@ def _repeated(init: PyTree, chains: int) -> PyTree:
 @functools.partial(jax.jit, static_argnames="chains")
 def _draw_starts(draw: Staged, key: jax.Array, chains: int, first: Array) -> PyTree:
     numbers = first + jnp.arange(chains, dtype=np.int32)
-    return jax.vmap(lambda number: draw(random.fold(key, _START_COUNT, number)))(numbers)
+    return jax.vmap(lambda number: draw(random.fold(key, UNUSED_COUNT, number)))(numbers)
 
 
 def draw_starts(draw: Staged, key: jax.Array, chains: int, batch: Array | int = 0) -> PyTree:

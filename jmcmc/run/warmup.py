@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jmcmc.core.state import State
 from jmcmc.core.wrapper import unconstrained_leaves
 from jmcmc.pytree import Array, PyTree, is_traced, namespace, repeat_rows, select, take
 from jmcmc.run.devices import Devices
-from jmcmc.run.setup import Setup, draw_starts, with_dtypes
+from jmcmc.run.setup import UNUSED_COUNT, Setup, draw_starts, with_dtypes
 from jmcmc.run.state import Chains, RunState, Stage
 
 T = TypeVar("T")
@@ -51,10 +51,18 @@ class Warmup:
         is_long = setup.warmup >= schedule.SHORTEST_TO_RESTART
         self.overdisperses = is_long and setup.shared_start and setup.chains > 1
         self.batches = (is_long and self._takes_extra_starts()) * extra_starts.batches(setup.chains)
-        self.fall = np.float32(rescue.largest_fall(dimension) if self.overdisperses else np.inf)
+        fall = np.float32(rescue.largest_fall(dimension) if self.overdisperses else np.inf)
         restarts = self.overdisperses or self.batches
         self.restart_at = self._window_at(schedule.RESTART_AT) if restarts else 0
-        shared = start.kernel, start.key, start.steps_taken, self.ends.astype(np.int32), self.fall
+        repeats = np.int32(schedule.MOST_REPEATS * setup.may_extend)
+        shared = (
+            start.kernel,
+            start.key,
+            start.steps_taken,
+            self.ends.astype(np.int32),
+            fall,
+            repeats,
+        )
         self.shared = devices.share(shared) if setup.warmup else ()
 
     def begin(self) -> RunState:
@@ -159,6 +167,15 @@ def _arrivals(chains: Chains) -> extra_starts.Arrivals:
     return extra_starts.Arrivals(states.position, chains.overdispersed, states.logdensity)
 
 
+class _Loop(NamedTuple):
+    """`repeats` says how often this window has been run already."""
+
+    window: jax.Array
+    repeats: jax.Array
+    chains: Chains
+    adapter: Adapter
+
+
 @functools.partial(jax.jit, static_argnames=("rows", "engine", "mesh"))
 def _run_windows(
     kernel: Kernel,
@@ -166,6 +183,7 @@ def _run_windows(
     count: jax.Array,
     ends: jax.Array,
     largest_fall: jax.Array,
+    most_repeats: jax.Array,
     adapter: Adapter,
     chains: Chains,
     restarts: State,
@@ -176,15 +194,20 @@ def _run_windows(
     engine: str,
     mesh: Mesh | None,
 ) -> tuple[Chains, Adapter]:
-    """Windows `first` up to `last`, where window n ends after `ends[n + 1]` steps."""
+    """Windows `first` up to `last`, where window n ends after `ends[n + 1]` steps.
+
+    A window that is run again keeps its steps' counts, and takes another key.
+    """
     numbers, target = jnp.arange(len(chains.faults), dtype=np.uint32), kernel.target
 
-    def run_window(number: jax.Array, before: tuple[Chains, Adapter]) -> tuple[Chains, Adapter]:
-        (chains, adapter), steps = before, ends[number + 1] - ends[number]
+    def run_window(before: _Loop) -> _Loop:
+        number, repeats, chains, adapter = before
+        steps = ends[number + 1] - ends[number]
+        own = jnp.where(repeats > 0, random.fold(key, UNUSED_COUNT, -repeats), key)
         start, end = (ends[n].astype(np.float32) / ends[-1] for n in (number, number + 1))
         end = jnp.where(ends[number + 1] == ends[-1], 1, end)
         window = Window(start, end, steps, jnp.arange(rows) < steps)
-        shared = kernel, adapter, key, count + ends[number].astype(np.uint32), window
+        shared = kernel, adapter, own, count + ends[number].astype(np.uint32), window
         carry = numbers, chains.states, chains.adaptation, chains.faults
         job = engines.Job(_one_row, shared, carry, jnp.minimum(steps, rows), rows)
         (_, states, adaptation, faults), (history, locations), _ = engines.run(job, engine, mesh)
@@ -204,12 +227,16 @@ def _run_windows(
         adapter, adaptation = adapter.end_window(sampler, *recorded[2:], window)
         states = states.replace(cache=recorded.cache)
         anchor = select(end <= schedule.RESCUE[1], states.position, chains.anchor)
-        return Chains(states, adaptation, overdispersed, anchor, restarted, faults), adapter
+        again = (start >= schedule.REPEATED_FROM) & (end < 1) & (repeats < most_repeats)
+        again &= locations is not None and schedule.is_drifting(locations.logdensity, window)
+        chains = Chains(states, adaptation, overdispersed, anchor, restarted, faults)
+        return _Loop(number + ~again, (repeats + 1) * again, chains, adapter)
 
     if restarts.logdensity is not None:
         restarting &= ~(chains.states.logdensity - restarts.logdensity > largest_fall)
     states = jax.vmap(select)(restarting, restarts, chains.states)
-    return jax.lax.fori_loop(first, last, run_window, (chains._replace(states=states), adapter))
+    loop = _Loop(first, jnp.zeros_like(first), chains._replace(states=states), adapter)
+    return jax.lax.while_loop(lambda loop: loop.window < last, run_window, loop)[2:]
 
 
 def _one_row(shared: PyTree, carry: PyTree, row: jax.Array) -> tuple[PyTree, PyTree]:
