@@ -14,7 +14,7 @@ from jmcmc.adaptation.reparameterisation import Reparameterisation
 from jmcmc.adaptation.step_size import RobbinsMonro, StepSize
 from jmcmc.adaptation.traced import Traced
 from jmcmc.adaptation.trajectory import TrajectoryLength
-from jmcmc.core.adapter import Adapter, Recorded, Settings, Window
+from jmcmc.core.adapter import Recorded, Reparameterising, Settings, Window
 from jmcmc.core.sampler import Sampler
 from jmcmc.core.state import Coordinates, State
 from jmcmc.core.target import Target, float_dtype
@@ -74,7 +74,7 @@ class HamiltonianState(NamedTuple):
     highest: jax.Array
 
 
-class HamiltonianAdapter(Adapter):
+class HamiltonianAdapter(Reparameterising):
     """Each piece is `None` if its setting was given.
 
     Attributes:

@@ -84,15 +84,6 @@ class Adapter(Frozen):
         state = with_settings(sampler, self.override(adaptation)).step(key, target, state)
         return state, self.update(target, state, adaptation)
 
-    def reparameterise(
-        self, sampler: Sampler, target: Target, chains: Recorded, window: Window
-    ) -> tuple[Self, Recorded]:
-        """Before `end_window`: this adapter with new coordinates, and the chains in those.
-
-        :meta private:
-        """
-        return self, chains
-
     def end_window(
         self, sampler: Sampler, adaptation: PyTree, history: PyTree, window: Window
     ) -> tuple[Self, PyTree]:
@@ -102,6 +93,24 @@ class Adapter(Frozen):
         steps, with axes (chain, row).
         """
         return self, adaptation
+
+
+class Reparameterising(Adapter):
+    """One that may change its sampler's coordinates, just before `end_window`."""
+
+    def reparameterise(
+        self, sampler: Sampler, target: Target, chains: Recorded, window: Window
+    ) -> tuple[Self, Recorded]:
+        """This adapter with its new coordinates, and the chains in those."""
+        raise NotImplementedError
+
+
+def reparameterised(
+    adapter: Adapter, sampler: Sampler, target: Target, chains: Recorded, window: Window
+) -> tuple[Adapter, Recorded]:
+    if isinstance(adapter, Reparameterising):
+        return adapter.reparameterise(sampler, target, chains, window)
+    return adapter, chains
 
 
 class Combined(Adapter):

@@ -6,7 +6,16 @@ from typing import Self, cast
 import jax
 
 from jmcmc.core import callbacks
-from jmcmc.core.adapter import Adapter, Recorded, Settings, Window, adapter_for, with_settings
+from jmcmc.core.adapter import (
+    Adapter,
+    Recorded,
+    Reparameterising,
+    Settings,
+    Window,
+    adapter_for,
+    reparameterised,
+    with_settings,
+)
 from jmcmc.core.sampler import Cost, Sampler, Traits
 from jmcmc.core.state import State
 from jmcmc.core.target import Block, Target, Undeclared, as_float
@@ -106,7 +115,7 @@ class Wrapper(Sampler):
         )
 
 
-class WrapperAdapter(Adapter):
+class WrapperAdapter(Reparameterising):
     """An adapter for each child. If `by_row`, each has a row for each of that child's copies."""
 
     children: tuple[Adapter, ...]
@@ -153,7 +162,9 @@ class WrapperAdapter(Adapter):
         blocks = cast(Wrapper, sampler).blocks(target, chains.example)
         children, recorded = zip(
             *(
-                own.reparameterise(child, block.target, Recorded(block.value, None, *rest), window)
+                reparameterised(
+                    own, child, block.target, Recorded(block.value, None, *rest), window
+                )
                 for own, (child, block), *rest in zip(
                     self.children, blocks, *chains[2:], strict=True
                 )

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jmcmc import engines
 from jmcmc.adaptation import extra_starts, rescue, schedule
 from jmcmc.core import random
-from jmcmc.core.adapter import Adapter, Recorded, Window
+from jmcmc.core.adapter import Adapter, Recorded, Window, reparameterised
 from jmcmc.core.kernel import Kernel
 from jmcmc.core.start import check_starts
 from jmcmc.core.state import State
@@ -223,7 +223,7 @@ def _run_windows(
             restarted |= donors != numbers
         sampler = kernel.tuned(adapter).sampler
         recorded = Recorded(take(states.position, 0), states.cache, adaptation, history)
-        adapter, recorded = adapter.reparameterise(sampler, target, recorded, window)
+        adapter, recorded = reparameterised(adapter, sampler, target, recorded, window)
         adapter, adaptation = adapter.end_window(sampler, *recorded[2:], window)
         states = states.replace(cache=recorded.cache)
         anchor = select(end <= schedule.RESCUE[1], states.position, chains.anchor)
