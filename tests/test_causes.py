@@ -18,19 +18,20 @@ SKEWED = jm.Conditional(lambda key, x: jax.random.exponential(key))
 @pytest.mark.filterwarnings("ignore::jmcmc.SamplingWarning")
 def test_a_heavy_tail_is_wrong_and_ok_no_more_often_than_with_exact_draws():
     runs, exact_rate = 100, 0.086  # of 4,000 exact draws of t(3), by simulation
-    found = verdicts(targets.Case(targets.student(3), {"thin": 1}), runs, 0)
+    plain = {"sampler": jm.HMC(reparameterise=False)}
+    found = verdicts(targets.Case(targets.student(3), plain), runs, 0)
     limit = runs * exact_rate + 3 * (runs * exact_rate * (1 - exact_rate)) ** 0.5
     assert (found.wrong & found.ok).sum() < limit < found.wrong.sum()
 
 
 def test_the_advice_on_a_heavy_tail_works():
     model = targets.student(3)
-    advised = 0
+    advised, arguments = 0, (model.logdensity, model.init, jm.HMC(reparameterise=False))
     for seed in range(10):
-        text = " ".join(doubtful(key(seed), model.logdensity, model.init, thin=1).problems)
+        text = " ".join(doubtful(key(seed), *arguments).problems)
         if "thin=" in text:
             thin = int(text.split("thin=")[1].split(",")[0])
-            assert jm.sample(key(seed), model.logdensity, model.init, thin=thin).ok
+            assert jm.sample(key(seed), *arguments, thin=thin).ok
             advised += 1
     assert advised >= 5
 

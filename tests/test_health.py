@@ -190,16 +190,14 @@ def test_chains_that_share_a_start_are_spread_on_their_own_scale():
 
 
 @pytest.mark.parametrize("name", synthetic.HARD)
-def test_hard_geometry_is_right_or_not_ok(name):
+@pytest.mark.slow
+def test_hard_geometry_is_right_and_ok(name):
     model = synthetic.model(name)
     for seed in range(5):
-        result = doubtful(key(seed), model.logdensity, model.init, support=model.support)
-        if result.ok:
-            draws = model.reported(result.draws)
-            for leaf, mean in model.mean.items():
-                assert_moments(draws[leaf], mean, model.sd[leaf], within=0.5)
-        else:
-            assert "reparameterise" in " ".join(result.problems)
+        result = jm.sample(key(seed), model.logdensity, model.init, support=model.support)
+        draws = model.reported(result.draws)
+        for leaf, mean in model.mean.items():
+            assert_moments(draws[leaf], mean, model.sd[leaf], within=0.5)
 
 
 def test_nuts_reports_divergences_and_tree_depth():

@@ -159,18 +159,16 @@ class WrapperAdapter(Reparameterising):
     ) -> tuple[Self, Recorded]:
         if self.by_row:
             return self, chains
+
+        def of_child(own: Adapter, pair: tuple[Sampler, Block], *rest: PyTree) -> PyTree:
+            child, block = pair
+            return reparameterised(
+                own, child, block.target, Recorded(block.value, None, *rest), window
+            )
+
         blocks = cast(Wrapper, sampler).blocks(target, chains.example)
-        children, recorded = zip(
-            *(
-                reparameterised(
-                    own, child, block.target, Recorded(block.value, None, *rest), window
-                )
-                for own, (child, block), *rest in zip(
-                    self.children, blocks, *chains[2:], strict=True
-                )
-            ),
-            strict=True,
-        )
+        changed = map(of_child, self.children, blocks, chains.adaptation, chains.history)
+        children, recorded = zip(*changed, strict=True)
         _, _, adaptation, history = zip(*recorded, strict=True)
         return self.replace(children=children), chains._replace(
             adaptation=adaptation, history=history
