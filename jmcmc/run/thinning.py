@@ -7,9 +7,9 @@ from jmcmc.core.sampler import move_infos, moves
 from jmcmc.pytree import Array, namespace
 from jmcmc.results.result import Result
 
-# The budget of one round of draws: steps for each, and operations in all, which take about a
-# minute on a CPU. Each round at least doubles the last, so all of them take under twice as many.
-_MOST_THIN, BUDGET = 64, 5 * 10**11
+# The budget of one round of draws: steps for each, and operations in all, which take about two
+# minutes on a CPU. Each round at least doubles the last, so all of them take under twice as many.
+_MOST_THIN, BUDGET = 64, 2 * 10**12
 # With fewer draws in all, even independent ones often fail the checks.
 FEWEST_DRAWS = 800
 # The checks that more steps for each draw can satisfy.
@@ -59,7 +59,8 @@ def review(result: Result, most: int, evaluations: int) -> tuple[Array, tuple[Ch
     # A power of two, so that rounding in the statistics seldom changes it.
     wanted = thin * 2 ** xp.ceil(xp.log2(xp.maximum(growth, _LEAST_GROWTH)))
     least = thin * xp.where(failed, chains * min(_LEAST_ESS, draws) / ess, 0).max()
-    share = evaluations / xp.maximum(_leapfrog_steps(result), evaluations)
+    is_counted = most > 1 and "n_steps" in result.kernel.sampler.traits().statistics
+    share = evaluations / xp.maximum(_leapfrog_steps(result), 1 if is_counted else evaluations)
     limit = xp.minimum(xp.floor(most * share), _MOST_THIN)
     again = is_slow & (least <= limit) & (2 * thin <= limit)
     # Chains that no budget would bring together need other advice.
@@ -71,7 +72,7 @@ def review(result: Result, most: int, evaluations: int) -> tuple[Array, tuple[Ch
 
 
 def _leapfrog_steps(result: Result) -> Array | int:
-    """In the chains' last step. A tuned trajectory can be far longer than a plan assumes."""
+    """In the chains' last step. A tuned trajectory can be far longer or shorter than planned."""
     sampler, info = result.kernel.sampler, result.state.info
     pairs = zip(moves(sampler), move_infos(sampler, info), strict=True)
     counts = [own.steps for (_, part), own in pairs if "n_steps" in part.traits().statistics]
