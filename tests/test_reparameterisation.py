@@ -74,12 +74,31 @@ def twenty(p):
         lambda p: stats.t.logpdf(p["x"], 4, p["m"], p["s"]).sum(),
         lambda p: normal(jnp.diff(p["x"]), 0, p["s"]),
         lambda p: normal(p["x"].reshape(4, 5), 0, p["s"] * np.arange(1, 6)),
+        lambda p: normal(p["x"], -(p["s"] ** 2) / 2, p["s"]),
         twenty,
     ],
 )
 def test_a_group_is_found_however_it_is_written(logdensity):
     init = {"m": 0.0, "s": 1.0, "x": np.zeros(20)}
     assert layout_of(logdensity, init, {"s": jm.positive}).groups == (range(2, 22),)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "either",
+    [
+        lambda s, a, b: jnp.where(s > 0.3, a, b),
+        lambda s, a, b: jnp.logaddexp(a, b),
+        lambda s, a, b: jax.nn.logsumexp(jnp.stack([a, b]), 0),
+    ],
+)
+def test_a_scale_that_only_sometimes_applies_is_not_followed(either):
+    """The map would make a neck that the target does not have, and hide the mass in it."""
+
+    def logdensity(p):
+        return either(p["s"], *(stats.norm.logpdf(p["x"], 0, s) for s in (p["s"], 0.5))).sum()
+
+    assert not layout_of(logdensity, {"s": 1.0, "x": np.zeros(6)}, {"s": jm.positive}).groups
 
 
 def test_a_group_is_found_within_one_array():
@@ -203,6 +222,13 @@ def test_a_wrong_jacobian_is_caught(monkeypatch):
     jax.clear_caches()
     with pytest.raises(AssertionError, match="not strictly ordered"):
         assert_is_schools(draws)
+
+
+@pytest.mark.slow
+def test_many_short_chains_are_right_and_none_is_taken_for_stranded():
+    found = jm.sample(key(), schools, INIT, support=SUPPORT, chains=1024, draws=20)
+    assert_is_schools(found.draws)
+    assert not any(check.failed for check in found.checks if check.topic == "restarted")
 
 
 @pytest.mark.slow

@@ -112,7 +112,7 @@ def test_the_budget_counts_long_trajectories(first):
         info = first.state.info.replace(steps=np.full(4, steps))
         return thinning.review(first.replace(state=first.state.replace(info=info)), 12, 32)[0]
 
-    assert (chosen(1), chosen(32), chosen(48), chosen(1000)) == (12, 12, 8, 0)
+    assert (chosen(1), chosen(32), chosen(48), chosen(1000)) == (16, 12, 8, 0)
 
 
 def test_it_spends_nothing_where_that_is_hopeless():

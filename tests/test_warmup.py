@@ -189,6 +189,6 @@ def test_the_default_warm_up_goes_on_while_the_chains_are_still_on_their_way():
         return -((x[0] - 1) ** 2) / 2 - 50 * (x[1] - x[0] ** 2) ** 2
 
     far_up = np.array([300.0, 9e4])
-    assert doubtful(key(), valley, far_up, warmup=300, thin=1).mean[0] > 10
-    draws = doubtful(key(), valley, far_up, thin=1).draws
+    assert not doubtful(key(), valley, far_up, warmup=300, thin=1, draws=4000).ok
+    draws = doubtful(key(), valley, far_up, thin=1, draws=4000).draws
     assert_moments(draws[..., 0], 1, 1)

@@ -127,10 +127,10 @@ def _fits(term: Term) -> bool:
 
 def _centred(term: Term) -> Group | None:
     residual = term.residual
-    own, count = residual.own or max(residual.sources, key=len), math.prod(residual.shape)
+    own, count = term.entries, math.prod(residual.shape)
     if residual.own:
         return Group(own, term)
-    # Anything else is a prior if it is about as large as its group, or if it holds no data.
+    # Anything else is a prior if it is about as large as its group, and holds no data.
     is_prior = len(own) // 2 <= count and not residual.observed and len(own) > 1
     is_small = len(own) <= _LARGEST_ROTATED and count <= 8 * len(own)
     return Group(own, term) if is_prior and is_small else None

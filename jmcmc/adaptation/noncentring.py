@@ -17,6 +17,7 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jax.typing import DTypeLike
 
+from jmcmc.adaptation.fisher import finite_or_zero
 from jmcmc.adaptation.hierarchy import Group, Layout, size
 from jmcmc.adaptation.metric import matmul
 from jmcmc.adaptation.traced import Traced
@@ -47,7 +48,7 @@ class Prior(NamedTuple):
 
     def location(self, residual: jax.Array) -> Array:
         """From the residual at the anchor."""
-        is_matrix = self.basis is not None
+        is_matrix, residual = self.basis is not None, finite_or_zero(residual)
         return self.anchor - (
             matmul(self.inverse, residual) if is_matrix else self.inverse * residual
         )
@@ -261,4 +262,7 @@ def _log_jacobian(precisions: list[jax.Array], lower: jax.Array, scales: Scales)
 
 
 def _bounded(log_scale: jax.Array) -> jax.Array:
-    return jnp.clip(log_scale, -_LARGEST_LOG_SCALE, _LARGEST_LOG_SCALE)
+    # In a branch not taken, a scale may be NaN where the target has mass. The map must not be.
+    return jnp.clip(
+        jnp.where(jnp.isnan(log_scale), 0, log_scale), -_LARGEST_LOG_SCALE, _LARGEST_LOG_SCALE
+    )

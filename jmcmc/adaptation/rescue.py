@@ -10,6 +10,7 @@ from jmcmc.adaptation import schedule
 from jmcmc.adaptation.metric import root_mean_square
 from jmcmc.adaptation.schedule import deviations
 from jmcmc.core.adapter import Window
+from jmcmc.core.sampler import Sampler
 from jmcmc.core.state import State
 from jmcmc.core.support import Support
 from jmcmc.core.target import Target
@@ -24,10 +25,15 @@ _OPEN_ENTROPY = 10.0
 
 
 class Location(NamedTuple):
-    """The continuous leaves' unconstrained coordinates, and the log-density in those."""
+    """The continuous leaves' unconstrained coordinates, and the log-density in those.
+
+    If the sampler has `reparameterised` coordinates, the log-density is in these. A funnel's neck
+    is then no higher than its mouth, and is not taken for a better mode.
+    """
 
     coordinates: jax.Array
     logdensity: jax.Array
+    reparameterised: jax.Array | None = None
 
 
 def _continuous(target: Target, position: PyTree) -> tuple[Target, list[jax.Array]]:
@@ -42,12 +48,15 @@ def _continuous(target: Target, position: PyTree) -> tuple[Target, list[jax.Arra
     return Target(None, [support for support, _ in pairs], put), [leaf for _, leaf in pairs]
 
 
-def location(target: Target, state: State) -> Location | None:
+def location(sampler: Sampler, target: Target, state: State) -> Location | None:
     """What a chain records for the functions below. `None` if they have nothing to go on."""
     continuous, leaves = _continuous(target, state.position)
     if state.logdensity is None or not continuous.dimension(leaves):
         return None
     point = continuous.locate(leaves, state.logdensity)
+    if sampler.traits().coordinates(target) is not target:
+        vector, log_jacobian, _ = state.coordinates
+        return Location(point.coordinates, point.logdensity + log_jacobian, vector)
     return Location(point.coordinates, point.logdensity + point.log_jacobian)
 
 
@@ -57,11 +66,12 @@ def donors(target: Target, position: PyTree, history: Location, window: Window) 
     A mode's log mass is its mean log-density plus its entropy, here that of a Gaussian with the
     chain's variances. Every doubt is resolved in favour of leaving the chain where it is.
     """
-    chains, _, dimension = history.coordinates.shape
+    points = history.coordinates if history.reparameterised is None else history.reparameterised
+    chains, _, dimension = points.shape
     rows = window.filled.sum()
     level = jnp.where(window.filled, history.logdensity, 0).sum(1) / rows
-    centred, _ = deviations(history.coordinates, window, apart=True)
-    sds = jax.vmap(root_mean_square, (0, None))(centred.reshape(history.coordinates.shape), rows)
+    centred, _ = deviations(points, window, apart=True)
+    sds = jax.vmap(root_mean_square, (0, None))(centred.reshape(points.shape), rows)
     entropy = jnp.log(jnp.maximum(sds, jnp.finfo(sds.dtype).tiny)).sum(1)
     best = jnp.argmax(level + entropy)
     deficit = level[best] - level - jnp.maximum(entropy - entropy[best], 0)

@@ -256,4 +256,4 @@ def _one_row(shared: PyTree, carry: PyTree, row: jax.Array) -> tuple[PyTree, PyT
     state, adaptation, faults = jax.lax.fori_loop(
         first, first + each + (row < extra), step, carry[1:]
     )
-    return (chain, state, adaptation, faults), (adaptation, rescue.location(target, state))
+    return (chain, state, adaptation, faults), (adaptation, rescue.location(sampler, target, state))

@@ -4,8 +4,10 @@ The search reads only the program, so what it finds is a guess. It must never de
 """
 
 import dataclasses
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,6 +22,10 @@ Name = tuple[int, int]
 # Each factor's name, and its power.
 Factors = tuple[tuple[Name, float], ...]
 
+# More are taken as one, which keeps the search linear in a program that is written entry by entry.
+_MOST_SOURCES = 64
+# What `logaddexp` and `logsumexp` trace to.
+_MIXING = {"exp", "max", "reduce_max", "custom_jvp_call", "call_hi_primitive"}
 _COPIES = {"convert_element_type", "copy", "neg", "reshape", "squeeze", "broadcast_in_dim"}
 _LINEAR = {
     *("add", "sub", "concatenate", "cumsum", "dot_general", "dynamic_slice", "gather", "pad"),
@@ -46,6 +52,7 @@ class Value(NamedTuple):
         linear: whether it is a sum or a difference, and so no scale.
         observed: whether an array of data was added to it.
         term: the term that it is a multiple of, to the power `degree`, if any.
+        squares: a bit for the `reader` of each squared term that it depends on.
     """
 
     name: Name
@@ -56,9 +63,10 @@ class Value(NamedTuple):
     observed: bool = False
     term: "Term | None" = None
     degree: int = 0
+    squares: int = 0
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Term:
     """`residual` times its `factors`, of which equation `reader` is the first step.
 
@@ -74,6 +82,11 @@ class Term:
     scales: tuple[Value, ...] = ()
     squared: bool = False
     logged: bool = False
+
+    @property
+    def entries(self) -> range:
+        """The coordinates that it is mainly a residual of."""
+        return self.residual.own or max(self.residual.sources, key=len)
 
 
 class Terms(NamedTuple):
@@ -92,20 +105,31 @@ class Terms(NamedTuple):
 
 
 def find(jaxpr: core.Jaxpr, leaves: Sequence[Leaf]) -> Terms:
-    """The terms of a program whose last arguments are `leaves`, and whose others are data."""
+    """The terms of a program whose last arguments are `leaves`, and whose others are data.
+
+    One that is only a component of a mixture, or in one of two branches, is left out. Its scale
+    may vanish where the density is carried by another.
+    """
     found: dict[int, Term] = {}
     reads: list[tuple[int, ...]] = []
+    mixed = 0
 
     def rule(
         number: int, equation: core.JaxprEqn, names: list[Name], operands: list[Value | None]
     ) -> list[Value | None]:
+        nonlocal mixed
         reads.append(tuple(name[0] for name in names))
         if not any(operands):
             return [None] * len(equation.outvars)
         results = _follow(number, equation, operands)
-        for term in _ended(equation, operands, results[0]):
+        squares = functools.reduce(operator.or_, (each.squares for each in operands if each))
+        for term in _ended(equation, operands, results[:1]):
             found[term.reader] = term
-        return results
+            squares |= term.squared << term.reader
+        name = equation.primitive.name
+        if name in _MIXING or (name == "select_n" and all(operands[1:])):
+            mixed |= squares
+        return [result._replace(squares=squares) for result in results]
 
     data = len(jaxpr.invars) - len(leaves)
     arguments: list[Value | None] = [None] * data
@@ -114,7 +138,7 @@ def find(jaxpr: core.Jaxpr, leaves: Sequence[Leaf]) -> Terms:
         value = Value((-1, number), shape, (own,), own if leaf.is_entrywise else None, leaf.is_real)
         arguments.append(value if own else None)
     _walk(jaxpr, arguments, lambda _: None, rule)
-    return Terms(tuple(found.values()), tuple(reads))
+    return Terms(tuple(t for reader, t in found.items() if not mixed >> reader & 1), tuple(reads))
 
 
 def evaluate(
@@ -182,12 +206,12 @@ def _walk(
     return [result for _, result in jaxprs.interpret(jaxpr, named, literal, step)]
 
 
-def _follow(
-    number: int, equation: core.JaxprEqn, operands: list[Value | None]
-) -> list[Value | None]:
+def _follow(number: int, equation: core.JaxprEqn, operands: list[Value | None]) -> list[Value]:
     """What is known of an equation's results."""
     name, varying = equation.primitive.name, [each for each in operands if each]
     first, sources = varying[0], merged(r for each in varying for r in each.sources)
+    if len(sources) > _MOST_SOURCES:
+        sources = (range(sources[0].start, sources[-1].stop),)
     shapes = [getattr(var.aval, "shape", ()) for var in equation.outvars]
     results = [Value((number, index), shape, sources) for index, shape in enumerate(shapes)]
     if not results or not _is_float(equation.outvars[0]):
@@ -203,7 +227,7 @@ def _follow(
     if name == "log" and not first.term:
         return [new._replace(linear=True, own=first.own)]
     if name not in _LINEAR or (name == "dot_general" and len(varying) == 2):
-        return list(results)
+        return results
     if first.own and len(first.sources) == 1 and (parts := _parts(equation, first.own)):
         pairs = zip(results, parts, strict=True)
         return [r._replace(sources=(own,), own=own, linear=first.linear) for r, own in pairs]
@@ -229,18 +253,20 @@ def _product(number: int, name: str, new: Value, left: Value | None, right: Valu
     if name == "mul" and (right.term or right.linear) and not (left.term or left.linear):
         left, right = right, left
     is_scale = name == "div" or not (right.term or right.linear)
-    if not (is_scale and (left.term or left.linear)) or overlap(left.sources, right.sources):
-        return new._replace(linear=left.linear or right.linear)
     term, degree = left.term or Term(number, left), left.degree or 1
+    if not (is_scale and (left.term or left.linear)) or overlap([term.entries], right.sources):
+        return new._replace(linear=left.linear or right.linear)
     factor = right.name, (1 if name == "mul" else -1) / degree
     term = dataclasses.replace(term, factors=(*term.factors, factor), scales=(*term.scales, right))
     return new._replace(linear=not term.squared, term=term, degree=degree)
 
 
-def _ended(equation: core.JaxprEqn, operands: list[Value | None], result: Value | None) -> Any:
+def _ended(
+    equation: core.JaxprEqn, operands: list[Value | None], results: list[Value]
+) -> list[Term]:
     """The terms that this equation makes or changes. A later form replaces an earlier."""
-    if result and result.term:
-        return [result.term]
+    if results and results[0].term:
+        return [results[0].term]
     is_log = equation.primitive.name in ("log", "log1p")
     squares = [each.term for each in operands if each and each.term and each.degree == 2]
     return [dataclasses.replace(term, logged=True) for term in squares if is_log]
