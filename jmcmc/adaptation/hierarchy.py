@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jmcmc.tracing import location_scale
-from jmcmc.tracing.location_scale import Leaf, Term, Terms, overlap
+from jmcmc.tracing.location_scale import Leaf, Term, Terms
+from jmcmc.tracing.ranges import merged, overlap, size
 from jmcmc.tracing.staging import Program
 
 # A group whose entries are tied together takes a dense basis, and so must be no larger than this.
@@ -75,14 +76,6 @@ class Hierarchy(NamedTuple):
     terms: Terms
 
 
-def size(ranges: Iterable[range]) -> int:
-    return sum(map(len, ranges))
-
-
-def indices(ranges: Iterable[range]) -> np.ndarray:
-    return np.array([index for each in ranges for index in each], np.int32)
-
-
 @functools.lru_cache(maxsize=256)
 def hierarchy_of(program: Program, leaves: tuple[Leaf, ...]) -> Hierarchy:
     """Of a program with these arguments. Those that have no coordinates are held fixed."""
@@ -96,7 +89,7 @@ def hierarchy_of(program: Program, leaves: tuple[Leaf, ...]) -> Hierarchy:
     noise = _noise(found.found, groups, diagonal + dense)
     real = [leaf.coordinates for leaf in leaves if leaf.is_real]
     heavy = [term.residual.own for term in found.found if term.logged]
-    tails = location_scale.merged(own for own in heavy if own and overlap([own], real))
+    tails = merged(own for own in heavy if own and overlap([own], real))
     layout = Layout(
         tuple(group.coordinates for group in groups),
         tuple(group.is_rotated * math.prod(group.prior.residual.shape) for group in groups),

@@ -1,5 +1,6 @@
 """Fit a `Noncentring` at one point, from the likelihood's gradient and Hessian there."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,20 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmcmc.adaptation.hierarchy import Group, indices, size
+from jmcmc.adaptation.hierarchy import Group
 from jmcmc.adaptation.metric import matmul
-from jmcmc.adaptation.noncentring import (
-    Dense,
-    Diagonal,
-    Noncentring,
-    Prior,
-    Scales,
-    joined,
-    part,
-    with_parts,
-)
+from jmcmc.adaptation.noncentring import Dense, Diagonal, Noncentring, Prior, Scales
 from jmcmc.adaptation.traced import Traced
 from jmcmc.tracing.location_scale import Term
+from jmcmc.tracing.ranges import indices, joined, part, size, with_parts
 
 # Differences of gradients that estimate a group's diagonal. It is exact if the group is no larger,
 # or if its entries are independent.
@@ -49,8 +42,7 @@ def fit(traced: Traced, moments: Moments) -> Noncentring:
     # With each prior's residual held at its scale, the rest of the density is the likelihood, and
     # the derivative in that residual is the prior's precision: exactly, if it is normal.
     held = {
-        group.prior: jnp.exp(-log)
-        * jnp.ones(np.prod(group.prior.residual.shape, dtype=int), log.dtype)
+        group.prior: jnp.broadcast_to(jnp.exp(-log), math.prod(group.prior.residual.shape))
         for group, log in zip(groups, logs, strict=True)
     }
 
@@ -93,10 +85,7 @@ def _prior(
 
 
 def _with_likelihood(
-    fitted: Noncentring,
-    traced: Traced,
-    held: dict[Term, jax.Array],
-    moments: Moments,
+    fitted: Noncentring, traced: Traced, held: dict[Term, jax.Array], moments: Moments
 ) -> Noncentring:
     point, variances, information = moments
     layout, scales = traced.hierarchy.layout, fitted.scales(traced, point)

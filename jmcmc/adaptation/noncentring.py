@@ -8,7 +8,6 @@ block, so its Cholesky factor is cheap. The map is triangular, whatever has been
 """
 
 import functools
-from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 import jax
@@ -18,12 +17,12 @@ from jax.scipy.linalg import solve_triangular
 from jax.typing import DTypeLike
 
 from jmcmc.adaptation.fisher import finite_or_zero
-from jmcmc.adaptation.hierarchy import Group, Layout, size
+from jmcmc.adaptation.hierarchy import Group, Layout
 from jmcmc.adaptation.metric import matmul
 from jmcmc.adaptation.traced import Traced
 from jmcmc.pytree import Array, Frozen
+from jmcmc.tracing.ranges import Parts, concatenated, joined, part, size, split, with_parts
 
-Parts = dict[range, jax.Array]
 # The squares of scales within this log stay finite in float32.
 _LARGEST_LOG_SCALE = 35.0
 
@@ -216,33 +215,6 @@ class Noncentring(Frozen):
         matrix += jnp.diag(4 * len(matrix) * jnp.finfo(matrix.dtype).eps * jnp.diagonal(matrix))
         lower = jnp.linalg.cholesky(matrix, symmetrize_input=False)
         return precisions, lower, solve_triangular(lower, slope, lower=True)
-
-
-def part(vector: jax.Array, own: range) -> jax.Array:
-    return vector[own.start : own.stop]
-
-
-def concatenated(parts: list[jax.Array], like: jax.Array) -> jax.Array:
-    return jnp.concatenate(parts) if parts else like[:0]
-
-
-def joined(ranges: tuple[range, ...], vector: jax.Array) -> jax.Array:
-    """These coordinates of a vector, end to end."""
-    return concatenated([part(vector, own) for own in ranges], vector)
-
-
-def split(ranges: tuple[range, ...], values: Array) -> Parts:
-    """The inverse of `joined`."""
-    parts = jax.lax.split(values, list(map(len, ranges))) if ranges else ()
-    return dict(zip(ranges, parts, strict=True))
-
-
-def with_parts(vector: jax.Array, parts: Mapping[range, jax.Array]) -> jax.Array:
-    pieces, done = [], 0
-    for own in sorted(parts, key=lambda own: own.start):
-        pieces += [vector[done : own.start], parts[own]]
-        done = own.stop
-    return jnp.concatenate([piece for piece in (*pieces, vector[done:]) if len(piece)])
 
 
 def _location(traced: Traced, group: Group, prior: Prior, vector: jax.Array) -> Array:

@@ -1,9 +1,7 @@
 """A change of variables under a Hamiltonian sampler, which warm-up learns and keeps if it helps."""
 
 import functools
-import itertools
-import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self, cast
 
 import jax
@@ -12,14 +10,15 @@ import numpy as np
 
 from jmcmc.adaptation import laplace
 from jmcmc.adaptation.fisher import Draw, finite_or_zero
-from jmcmc.adaptation.hierarchy import Layout, indices, size
+from jmcmc.adaptation.hierarchy import Layout
 from jmcmc.adaptation.metric import root_mean_square
-from jmcmc.adaptation.noncentring import Noncentring, joined, split, with_parts
+from jmcmc.adaptation.noncentring import Noncentring
 from jmcmc.adaptation.tails import Tails
-from jmcmc.adaptation.traced import Traced
+from jmcmc.adaptation.traced import Traced, leaf_coordinates
 from jmcmc.core.check import FACT, Check, check
 from jmcmc.core.target import Target, float_dtype
 from jmcmc.pytree import Array, Frozen, PyTree, select, static
+from jmcmc.tracing.ranges import indices, joined, overlap, size, split, with_parts
 
 # From a vector to another, with the log Jacobian.
 Map = Callable[[Traced, jax.Array], tuple[jax.Array, jax.Array]]
@@ -158,12 +157,10 @@ class Reparameterised(Target):
         return cast(Traced, Traced.of(self.original, like))
 
 
-def _names(target: Target, position: PyTree, ranges: Iterable[range]) -> str:
+def _names(target: Target, position: PyTree, ranges: Sequence[range]) -> str:
     """The leaves that hold these coordinates."""
-    sizes = (math.prod(s.free_shape(leaf.shape)) for s, leaf in target.leaves(position))
-    ends = list(itertools.accumulate(sizes))
-    numbers = sorted({int(np.searchsorted(ends, each.start, "right")) for each in ranges})
-    names = [target.names(position)[number] for number in numbers]
+    pairs = zip(target.names(position), leaf_coordinates(target, position), strict=True)
+    names = [name for name, own in pairs if own and overlap([own], ranges)]
     return ", ".join(names[:_MOST_NAMED] + ["others"] * (len(names) > _MOST_NAMED))
 
 

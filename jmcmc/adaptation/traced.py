@@ -19,6 +19,12 @@ from jmcmc.tracing.staging import Staged
 _FIXED = Leaf(range(0), False, False)
 
 
+def leaf_coordinates(target: Target, like: PyTree) -> list[range]:
+    """Where each leaf lies among the unconstrained coordinates."""
+    sizes = (math.prod(support.free_shape(leaf.shape)) for support, leaf in target.leaves(like))
+    return list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(sizes)])))
+
+
 class Traced(NamedTuple):
     """A target, one of its positions, and the user's whole log-density with its hierarchy."""
 
@@ -33,9 +39,7 @@ class Traced(NamedTuple):
         staged = target.root or target.logdensity
         if target.has_copies or not isinstance(staged, Staged):
             return None
-        pairs = target.leaves(like)
-        sizes = [math.prod(support.free_shape(leaf.shape)) for support, leaf in pairs]
-        ranges = itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(sizes)]))
+        ranges, pairs = leaf_coordinates(target, like), target.leaves(like)
         own = [
             Leaf(coordinates, support.is_entrywise, type(support) is Real)
             for coordinates, (support, _) in zip(ranges, pairs, strict=True)

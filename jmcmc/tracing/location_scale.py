@@ -15,6 +15,7 @@ import numpy as np
 from jax.extend import core
 
 from jmcmc.tracing import jaxprs
+from jmcmc.tracing.ranges import merged, overlap
 
 T = TypeVar("T")
 # An equation's number, or -1 for the arguments; and which of its results.
@@ -166,21 +167,6 @@ def evaluate(
         return results
 
     return _walk(jaxpr, arguments, jaxprs.value_of, rule), values
-
-
-def merged(ranges: Iterable[range]) -> tuple[range, ...]:
-    """The same coordinates, with ranges that overlap joined."""
-    joined: list[range] = []
-    for each in sorted(set(ranges), key=lambda each: each.start):
-        if joined and each.start < joined[-1].stop:
-            joined[-1] = range(joined[-1].start, max(joined[-1].stop, each.stop))
-        else:
-            joined.append(each)
-    return tuple(joined)
-
-
-def overlap(some: Iterable[range], others: Sequence[range]) -> bool:
-    return any(a.start < b.stop and b.start < a.stop for a in some for b in others)
 
 
 def _walk(
