@@ -91,15 +91,15 @@ def hierarchy(groups: int = 6) -> Simulator:
 
 
 def centred_hierarchy(groups: int = 6) -> Simulator:
-    """The same counts, with centred log rates and a prior that lets their scale near zero."""
+    """The same counts, with centred log rates."""
 
     def simulate(rng: np.random.Generator) -> tuple[Position, np.ndarray]:
-        mu, tau = rng.normal(1, 0.5), rng.exponential(0.5)
+        mu, tau = rng.normal(1, 0.5), rng.gamma(2, 0.25)
         p = {"mu": mu, "tau": tau, "theta": rng.normal(mu, tau, groups)}
         return p, rng.poisson(np.exp(p["theta"])).astype(float)
 
     def log_prior(p: Position) -> jax.Array:
-        prior = stats.norm.logpdf(p["mu"], 1, 0.5) + stats.expon.logpdf(p["tau"], scale=0.5)
+        prior = stats.norm.logpdf(p["mu"], 1, 0.5) + stats.gamma.logpdf(p["tau"], 2, scale=0.25)
         return prior + stats.norm.logpdf(p["theta"], p["mu"], p["tau"]).sum()
 
     def log_likelihood(p: Position, counts: Any) -> jax.Array:
