@@ -145,7 +145,7 @@ def test_the_map_has_its_inverse_and_its_jacobian():
         target, example = bound(logdensity, init, {"scales": jm.positive, "local": jm.positive})
         traced, points = Traced.of(target, example), rng.normal(size=(20, 23))
         change = fitted(target, example, jnp.asarray(points[0]))
-        change = change.replace(tails=Tails(*np.outer([0.3, 1.2, 0.5], change.tails.scale)))
+        change = change.replace(tails=Tails(np.full(4, 0.3), np.full(4, 2.0), np.full(4, 0.5)))
 
         def check(v):
             jacobian, (x, claimed) = jax.jacfwd(
@@ -303,7 +303,7 @@ def test_a_random_walk_of_unknown_scale():
 @pytest.mark.parametrize("freedom, size", [(1, 20), (1.5, 10)])
 def test_heavy_tails(freedom, size):
     found = jm.sample(key(), lambda x: stats.t.logpdf(x, freedom, 3, 2).sum(), np.zeros(size))
-    assert found.ok and "shortening long tails" in str(found.summary())
+    assert found.ok and "shortening heavy tails" in str(found.summary())
     for far in (10, 100):
         share = (abs(found.draws - 3) > 2 * far).mean(-1)
         assert_mean(share, 2 * exact.t(freedom).sf(far), 0.007)

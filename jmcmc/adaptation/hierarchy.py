@@ -19,8 +19,6 @@ _LARGEST_ROTATED = 512
 _FEWEST_NON_CENTRED = 16
 # The dense block's operations in each step may be this many, or as many as the density's.
 _FREE_OPERATIONS, _LARGEST_DENSE = 4096, 48
-# Among more scales in one array, some would be bent by chance, and the worst sets the step size.
-_MOST_BENT_SCALES = 16
 # Each adds to the program, and so to the time that compiling takes.
 _MOST_GROUPS = 12
 
@@ -59,7 +57,7 @@ class Layout(NamedTuple):
         rotated: for each, the size of its residual if it takes a dense basis, and otherwise 0.
         diagonal: the groups that are taken to be independent given all else.
         dense: the other groups, and coordinates of no group that move with them.
-        tails: coordinates with a heavy-tailed prior, and the groups' scales.
+        tails: coordinates with a heavy-tailed prior.
     """
 
     groups: tuple[range, ...]
@@ -91,11 +89,7 @@ def hierarchy_of(program: Program, leaves: tuple[Leaf, ...]) -> Hierarchy:
     noise = _noise(found.found, groups, diagonal + dense)
     real = [leaf.coordinates for leaf in leaves if leaf.is_real]
     heavy = [term.residual.own for term in found.found if term.logged]
-    # The log of a scale has exponential tails, once its group no longer holds it.
-    tails = merged(
-        [own for own in heavy if own and overlap([own], real)]
-        + [own for group in groups for own in group.scales if len(own) <= _MOST_BENT_SCALES]
-    )
+    tails = merged(own for own in heavy if own and overlap([own], real))
     layout = Layout(
         tuple(group.coordinates for group in groups),
         tuple(group.is_rotated * math.prod(group.prior.residual.shape) for group in groups),

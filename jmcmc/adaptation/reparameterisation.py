@@ -67,7 +67,7 @@ class Reparameterisation(Frozen):
             text = f"Warm-up reparameterised {groups}, standardising by the scales in {scales}."
             yield check("reparameterised", FACT, self.noncentres, text)
         if self.tails:
-            text = f"Warm-up reparameterised {tails}, shortening long tails."
+            text = f"Warm-up reparameterised {tails}, shortening heavy tails."
             yield check("reparameterised", FACT, self.tails.is_bent.any(), text)
 
     def forward(self, traced: Traced, vector: jax.Array) -> tuple[jax.Array, jax.Array]:
